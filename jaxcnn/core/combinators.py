@@ -1,0 +1,125 @@
+"""Ways to join layers."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jaxcnn.core.container import Call, container, name_children
+from jaxcnn.core.errors import LayerError
+from jaxcnn.core.layer import Layer
+from jaxcnn.core.shapes import PyTree, describe
+
+Merge = Literal["concat", "sum", "product", "dict"] | None
+
+
+def serial(*layers: Layer, **named: Layer) -> Layer:
+    """Apply layers one after another. Using one layer object twice makes two sets of weights.
+
+    Example:
+        >>> model = jc.serial(jc.dense(8), jc.relu(), head=jc.dense(2))
+        >>> params, state = model.init(jax.random.key(0), (1, 4))
+        >>> list(params)
+        ['dense_0', 'head']
+    """
+    return container("serial", name_children(layers, named), _chain)
+
+
+def residual(body: Layer, shortcut: Layer | None = None) -> Layer:
+    """`body(x) + x`, or `body(x) + shortcut(x)`. The two must have the same shape.
+
+    Example:
+        >>> jc.residual(jc.conv(8, 3), shortcut=jc.conv(8, 1))
+        residual(body=conv(8, 3), shortcut=conv(8, 1))
+    """
+    named = {"body": body} if shortcut is None else {"body": body, "shortcut": shortcut}
+    return container("residual", name_children((), named), _add_shortcut)
+
+
+def parallel(*branches: Layer, merge: Merge = "concat", **named: Layer) -> Layer:
+    """Give the input to every branch, and merge their outputs.
+
+    `merge` is `"concat"` (on the channel axis), `"sum"`, `"product"` (axes of length 1 broadcast,
+    for gates), `"dict"` (keyed by the branches' names) or `None` (a tuple).
+
+    Example:
+        >>> model = jc.parallel(jc.conv(8, 1), jc.conv(4, 3))
+        >>> jc.summary(model, (1, 5, 5, 3)).output.shape
+        (1, 5, 5, 12)
+    """
+    if not isinstance(merge, str | None) or merge not in _MERGES:
+        raise LayerError(f"merge must be one of {list(_MERGES)}, but got {merge!r}.", "parallel")
+    children = name_children(branches, named)
+    if not children:
+        raise LayerError("needs at least one branch.", "parallel")
+
+    def wire(children: Mapping[str, Layer], call: Call, x: PyTree) -> PyTree:
+        return _MERGES[merge]({name: call(name, x) for name in children})
+
+    return container("parallel", children, wire, merge=merge)
+
+
+def _chain(children: Mapping[str, Layer], call: Call, x: PyTree) -> PyTree:
+    order = list(children)
+    # ReLU commutes with max pooling, in value and gradient, and has less to do after it.
+    for i in range(len(order) - 1):
+        if (children[order[i]].kind, children[order[i + 1]].kind) == ("relu", "max_pool"):
+            order[i], order[i + 1] = order[i + 1], order[i]
+    for name in order:
+        x = call(name, x)
+    return x
+
+
+def _add_shortcut(children: Mapping[str, Layer], call: Call, x: PyTree) -> PyTree:
+    y, skip = call("body", x), call("shortcut", x) if "shortcut" in children else x
+    if describe(y) != describe(skip):
+        raise LayerError(
+            f"cannot add the body's {describe(y)} to the shortcut's {describe(skip)}. Give it a "
+            f"shortcut of the body's shape, such as shortcut=jc.conv(features, 1, stride=stride)."
+        )
+    return _combine(functools.partial(jax.tree.map, jnp.add), y, skip)
+
+
+def _concat(outputs: dict[str, PyTree]) -> PyTree:
+    if len({shape[:-1] for shape in _shapes(outputs)}) > 1:
+        raise LayerError(f"needs shapes that differ only in channels, but got {describe(outputs)}.")
+    return _combine(lambda *arrays: jnp.concatenate(arrays, -1), *outputs.values())
+
+
+def _sum(outputs: dict[str, PyTree]) -> PyTree:
+    if len(set(_shapes(outputs))) > 1:
+        raise LayerError(f"needs branches of one shape to sum, but got {describe(outputs)}.")
+    return _combine(lambda *arrays: functools.reduce(jnp.add, arrays), *outputs.values())
+
+
+def _product(outputs: dict[str, PyTree]) -> PyTree:
+    shapes = _shapes(outputs)
+    if len(set(map(len, shapes))) > 1 or any(
+        len({*n} - {1}) > 1 for n in zip(*shapes, strict=True)
+    ):
+        raise LayerError(f"needs axes that are equal or of length 1, but got {describe(outputs)}.")
+    return _combine(lambda *arrays: functools.reduce(jnp.multiply, arrays), *outputs.values())
+
+
+def _shapes(outputs: dict[str, PyTree]) -> list[tuple[int, ...]]:
+    if not all(hasattr(output, "shape") for output in outputs.values()):
+        raise LayerError(f"merges single arrays, but got {describe(outputs)}. Try merge=None.")
+    return [output.shape for output in outputs.values()]
+
+
+def _combine(fn: Callable[..., PyTree], *values: PyTree) -> PyTree:
+    """`fn(*values)`; during `init`, when there are only shapes, the shape of that."""
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(values)):
+        return jax.eval_shape(fn, *values)
+    return fn(*values)
+
+
+_MERGES: dict[Merge, Callable[[dict[str, PyTree]], Any]] = {
+    "concat": _concat,
+    "sum": _sum,
+    "product": _product,
+    "dict": dict,
+    None: lambda outputs: tuple(outputs.values()),
+}

@@ -1,0 +1,47 @@
+"""Paths such as `body/conv_1`, in trees of arrays and in models."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+
+from jaxcnn.core.errors import join
+from jaxcnn.core.layer import Layer
+from jaxcnn.core.shapes import PyTree
+
+
+def flatten_paths(tree: PyTree) -> dict[str, Any]:
+    """The leaves of `tree` by path."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def unflatten_paths(leaves: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested dicts from leaves by path."""
+    tree: dict[str, Any] = {}
+    for path, leaf in leaves.items():
+        *parents, name = path.split("/")
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[name] = leaf
+    return tree
+
+
+def walk(model: Layer, path: str = "") -> Iterator[tuple[str, Layer]]:
+    """Every layer of `model` with its path, each before its children."""
+    yield path, model
+    for name, child in model.children.items():
+        yield from walk(child, join(path, name))
+
+
+def rewrite(model: Layer, fn: Callable[[str, Layer], Layer], path: str = "") -> Layer:
+    """A model with `fn(path, layer)` for every layer, children first. Names stay as they are."""
+    children = {name: rewrite(c, fn, join(path, name)) for name, c in model.children.items()}
+    if children != model.children:
+        if model.rebuild is None:
+            raise TypeError(f"The layer at {path!r} has children, so it needs a rebuild function.")
+        model = model.rebuild(children)
+    return fn(path, model)

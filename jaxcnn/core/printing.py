@@ -1,0 +1,49 @@
+"""Layers as the code that would build them."""
+
+import functools
+import inspect
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+_WIDTH = 88
+
+
+def format_call(name: str, arguments: list[str]) -> str:
+    """`name(arguments)`, on one line if that is short and else with an argument a line."""
+    line = f"{name}({', '.join(arguments)})"
+    if len(line) <= _WIDTH and "\n" not in line:
+        return line
+    return f"{name}(\n" + "".join(textwrap.indent(f"{a},\n", "    ") for a in arguments) + ")"
+
+
+def format_arguments(signature: inspect.Signature, settings: Mapping[str, Any]) -> list[str]:
+    """The settings as arguments, less those at their defaults."""
+    arguments = []
+    for name, parameter in signature.parameters.items():
+        text = format_value(settings[name])
+        if parameter.default is parameter.empty:
+            arguments.append(text)
+        elif text != format_value(parameter.default):
+            arguments.append(f"{name}={text}")
+    return arguments
+
+
+def format_value(value: Any) -> str:
+    if isinstance(value, jax.core.Tracer):
+        return "<traced>"
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return repr(value.tolist())
+    if isinstance(value, functools.partial):
+        named = [f"{name}={format_value(v)}" for name, v in value.keywords.items()]
+        return format_call("partial", [*map(format_value, (value.func, *value.args)), *named])
+    if isinstance(value, type | np.dtype):
+        return repr(np.dtype(value).name)
+    if callable(value):
+        name = getattr(value, "__name__", type(value).__name__)
+        homes = (("jax.nn", jax.nn), ("jax.numpy", jax.numpy))
+        return next((f"{at}.{name}" for at, home in homes if vars(home).get(name) is value), name)
+    return repr(value)

@@ -1,0 +1,50 @@
+"""Checks on settings. A float may be traced, and is checked only when it is concrete."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcnn.core.errors import LayerError
+
+
+class TracedShapeError(LayerError):
+    """A traced value was given where a shape depends on it."""
+
+
+def require_int(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, jax.core.Tracer):
+        raise TracedShapeError(f"{name} decides a shape, so it cannot be a traced value.")
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise LayerError(f"{name} must be an integer of at least {least}, but got {value!r}.")
+    return int(value)
+
+
+def require_number(
+    name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, above: bool = False
+) -> None:
+    """Require a finite scalar from `low` to `high`; with `above`, not `low` itself."""
+    if isinstance(value, jax.core.Tracer) and value.ndim == 0:
+        return
+    if _is_real_scalar(value):
+        number = float(value)
+        if math.isfinite(number) and low <= number <= high and not (above and number == low):
+            return
+    bounds = [f"{'above' if above else 'at least'} {low}"] * math.isfinite(low)
+    bounds += [f"at most {high}"] * math.isfinite(high)
+    needed = " ".join(filter(None, ["a finite number", " and ".join(bounds)]))
+    raise LayerError(f"{name} must be {needed}, but got {value!r}.")
+
+
+def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise LayerError(f"{name} must be one of {list(choices)}, but got {value!r}.")
+
+
+def _is_real_scalar(value: Any) -> bool:
+    if isinstance(value, np.ndarray | jax.Array):
+        return value.ndim == 0 and value.dtype.kind in "iufV"
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)

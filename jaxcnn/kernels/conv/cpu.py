@@ -1,0 +1,66 @@
+"""Convolution on a CPU: reduce each case to one that an algorithm handles, then ask the rule."""
+
+import functools
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcnn.kernels.conv import patches
+from jaxcnn.kernels.conv.chunks import chunk_size, map_chunks
+from jaxcnn.kernels.conv.problem import Convolution, Direction
+from jaxcnn.kernels.conv.rule import choose
+from jaxcnn.kernels.norm import widen
+
+
+def convolve(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
+    """Compute `direction` from its operands, which may share leading axes of separate problems."""
+    stack = a.shape[: -conv.window.rank - 2]
+    wide = [widen(v).reshape(-1, *v.shape[len(stack) :]) for v in (a, b)]
+    result = _grouped(*wide, direction, conv)
+    return result.reshape(*stack, *result.shape[1:]).astype(a.dtype)
+
+
+def _grouped(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
+    """Groups are separate problems, so they join the stack. Depthwise has its own algorithm."""
+    groups = conv.groups
+    if groups in (1, conv.inputs):
+        return _stacked(a, b, direction, conv)
+
+    def split(v: Array) -> Array:
+        return jnp.moveaxis(v.reshape(*v.shape[:-1], groups, -1), -2, 0).reshape(
+            groups * len(v), *v.shape[1:-1], -1
+        )
+
+    one = Convolution(conv.window, conv.inputs // groups, conv.outputs // groups)
+    result = _stacked(split(a), split(b), direction, one)
+    result = jnp.moveaxis(result.reshape(groups, -1, *result.shape[1:]), 0, -2)
+    return result.reshape(*result.shape[:-2], -1)
+
+
+def _stacked(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
+    """Large problems run one after another, each in the cache; small ones as batched matmuls."""
+    size = chunk_size(len(a), a.shape[1] * patches.values_per_sample(conv))
+    solve = functools.partial(_single, direction=direction, conv=conv, vmapped=size > 1)
+    if size == 1:
+        return map_chunks(lambda a, b: solve(a[0], b[0])[None], 1, a, b)
+    return map_chunks(jax.vmap(solve), size, a, b)
+
+
+def _single(a: Array, b: Array, direction: Direction, conv: Convolution, vmapped: bool) -> Array:
+    if direction is not Direction.INPUT:
+        return choose(direction, conv, len(a), vmapped=vmapped)(a, b, conv)
+    if conv.groups == 1 and conv.window.is_strided:
+        return patches.input_grad(a, b, conv)
+
+    # The input gradient is itself a convolution: of the spread output with the mirrored kernel.
+    window = conv.window
+    gaps = [(0, 0, stride - 1) for stride in (1, *window.stride, 1)]
+    y, w = lax.pad(a, jnp.zeros((), a.dtype), gaps), jnp.flip(b, range(window.rank))
+    if conv.groups == 1:
+        mirror = Convolution(window.mirrored(), conv.outputs, conv.inputs)
+        return _single(y, w.swapaxes(-1, -2), Direction.OUTPUT, mirror, vmapped)
+    mirror = replace(conv, window=window.mirrored(), inputs=conv.outputs, groups=conv.outputs)
+    x = _single(y, w, Direction.OUTPUT, mirror, vmapped)
+    return x.reshape(*x.shape[:-1], conv.inputs, -1).sum(-1)

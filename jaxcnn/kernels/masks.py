@@ -1,0 +1,33 @@
+"""Random masks from a keyed hash of each value's position.
+
+`jax.random.bernoulli` runs twenty rounds of Threefry for every value. Here Threefry draws two
+words for the whole mask, and four multiplications per value do the rest. That is cheap enough for
+XLA to fuse into the mask's consumers, so the mask is never stored. Every platform draws the same.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+# A rate is compared at float32's precision, so traced and concrete rates agree exactly.
+_BITS = 24
+
+
+def keep_mask(key: Array, rate: ArrayLike, shape: tuple[int, ...]) -> Array:
+    """Booleans of `shape`, each false with probability `rate`."""
+    first, second = jax.random.bits(key, (2,), jnp.uint32)
+    position = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
+    noise = _avalanche(_avalanche(position + first) ^ second)
+    threshold = jnp.asarray(rate, jnp.float32) * 2**_BITS
+    return noise >> (32 - _BITS) >= threshold.astype(jnp.uint32)
+
+
+def _avalanche(word: Array) -> Array:
+    """A bijection in which each input bit flips half the output bits; MurmurHash3's constants."""
+    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
+    return word ^ (word >> 16)

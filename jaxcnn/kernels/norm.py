@@ -1,0 +1,49 @@
+"""Standardisation over any axes: the one moment computation behind every norm."""
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxcnn.kernels.sums import spread, total
+
+
+def widen(x: Array) -> Array:
+    """`x` in at least float32, which sums and statistics need."""
+    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
+
+
+def standardize(
+    x: Array,
+    scale: Array,
+    bias: Array,
+    axes: tuple[int, ...],
+    epsilon: ArrayLike,
+    groups: int | None = None,
+) -> tuple[Array, Array, Array]:
+    """Return `(x - mean) / sqrt(var + epsilon) * scale + bias`, `mean` and `var` over `axes`.
+
+    `scale` and `bias` have `x`'s rank, and so do the moments. The variance is taken around the
+    mean, so a large mean costs no precision. With `groups`, channels share moments in groups.
+    """
+
+    def average(values: Array) -> Array:
+        means = total(values, axes) / math.prod(x.shape[axis] for axis in axes)
+        if groups is None:
+            return means
+        # Channels are pooled last, so that the large reduction runs along whole vectors of them.
+        size = x.shape[-1] // groups
+        return means.reshape(*means.shape[:-1], groups, size).mean(-1).repeat(size, -1)
+
+    wide = widen(x)
+    mean = average(wide)
+    # Centring on a constant keeps the mean's derivative on small arrays: `drift` is zero and
+    # carries it. The backward pass then reduces the batch twice rather than three times.
+    centre = lax.stop_gradient(mean)
+    drift = mean - centre
+    centred = wide - centre
+    var = average(centred * centred) - drift * drift
+    gain = scale * lax.rsqrt(var + epsilon)
+    y = centred * spread(gain, x.shape) + spread(bias - drift * gain, x.shape)
+    return y.astype(x.dtype), mean, var

@@ -1,0 +1,157 @@
+"""Activations."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxcnn.core.layer import Layer, Params, as_layer, factory, is_factory
+from jaxcnn.core.printing import format_value
+from jaxcnn.core.settings import require_number
+from jaxcnn.kernels.norm import widen
+from jaxcnn.layers.base import (
+    Weight,
+    on_array,
+    per_channel,
+    plain,
+    require_float,
+    require_rank,
+    weighted,
+)
+
+
+@factory
+def elementwise(fn: Callable[[Array], Array]) -> Layer:
+    """Apply `fn` to the input.
+
+    Example:
+        >>> jc.elementwise(jnp.abs).apply({}, {}, jnp.array([[-2.0]]), jc.eval_mode())[0].tolist()
+        [[2.0]]
+    """
+    if is_factory(fn):
+        as_layer(fn)
+    if not callable(fn):
+        raise TypeError(f"elementwise needs a function, but got {format_value(fn):.80}.")
+    return plain(lambda x, mode: fn(x))
+
+
+@factory
+def relu() -> Layer:
+    """`max(x, 0)`."""
+    return on_array(jax.nn.relu)
+
+
+@factory
+def relu6() -> Layer:
+    """`min(max(x, 0), 6)`."""
+    return _on_floats(jax.nn.relu6)
+
+
+@factory
+def leaky_relu(slope: ArrayLike = 0.01) -> Layer:
+    """`x` where it is positive, and else `slope * x`."""
+    require_number("slope", slope)
+    return _on_floats(lambda x: jax.nn.leaky_relu(x, slope))
+
+
+@factory
+def prelu(slope: ArrayLike = 0.25) -> Layer:
+    """A leaky ReLU that learns each channel's slope, starting from `slope`. Params: `slope`."""
+    require_number("slope", slope)
+
+    def forward(params: Params, x: Array) -> Array:
+        return jax.nn.leaky_relu(x, per_channel(params["slope"], x).astype(x.dtype))
+
+    start = jax.nn.initializers.constant(slope)
+    return weighted(lambda shape: {"slope": Weight(shape[-1:], start)}, forward)
+
+
+@factory
+def elu(alpha: ArrayLike = 1.0) -> Layer:
+    """`x` where it is positive, and else `alpha * (exp(x) - 1)`."""
+    require_number("alpha", alpha)
+    return _on_floats(lambda x: jax.nn.elu(x, alpha))
+
+
+@factory
+def gelu(*, approximate: bool = False) -> Layer:
+    """`x` times the normal distribution function of `x`; `approximate` takes the tanh form."""
+    if approximate:
+        return _on_floats(jax.nn.gelu)
+    # `jax.nn.gelu` goes through `erfc`, which takes XLA several times as long as `erf`.
+    return _on_floats(lambda x: x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5)))
+
+
+@factory
+def silu() -> Layer:
+    """`x * sigmoid(x)`, also called swish."""
+    return _on_floats(jax.nn.silu)
+
+
+@factory
+def hard_silu() -> Layer:
+    """`x * hard_sigmoid(x)`, also called hard swish."""
+    return _on_floats(jax.nn.hard_silu)
+
+
+@factory
+def sigmoid() -> Layer:
+    """`1 / (1 + exp(-x))`."""
+    return _on_floats(jax.nn.sigmoid)
+
+
+@factory
+def hard_sigmoid() -> Layer:
+    """`relu6(x + 3) / 6`."""
+    return _on_floats(jax.nn.hard_sigmoid)
+
+
+@factory
+def tanh() -> Layer:
+    """The hyperbolic tangent."""
+    return _on_floats(jnp.tanh)
+
+
+@factory
+def softmax() -> Layer:
+    """Probabilities over the last axis. Leave it out of a model that trains on cross-entropy."""
+    return _on_floats(jax.nn.softmax)
+
+
+@factory
+def log_softmax() -> Layer:
+    """Log-probabilities over the last axis."""
+    return _on_floats(jax.nn.log_softmax)
+
+
+@factory
+def threshold_relu(threshold: ArrayLike | None = None) -> Layer:
+    """Zero the values below `threshold`, and keep the rest.
+
+    The default is the midpoint of the minimum and maximum of each feature map: each channel of
+    each sample, or for input `(batch, features)` each sample.
+
+    Example:
+        >>> x = jnp.array([[1.0, 2, 3, 4]])
+        >>> jc.threshold_relu().apply({}, {}, x, jc.eval_mode())[0].tolist()
+        [[0.0, 0.0, 3.0, 4.0]]
+    """
+    if threshold is not None:
+        require_number("threshold", threshold)
+
+    def cut(x: Array) -> Array:
+        level = threshold
+        if level is None:
+            require_rank(x.shape, 2, "(batch, ...)")
+            axes = tuple(range(1, x.ndim - 1)) or (1,)
+            level = (x.min(axes, keepdims=True) + x.max(axes, keepdims=True)) / 2
+        return jnp.where(x < level, 0, x)
+
+    return _on_floats(cut)
+
+
+def _on_floats(fn: Callable[[Array], Array]) -> Layer:
+    """Compute in at least float32, and give the input's dtype whatever the settings' is."""
+    return on_array(lambda x: fn(widen(require_float(x))).astype(x.dtype))

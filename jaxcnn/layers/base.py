@@ -1,0 +1,145 @@
+"""The three shapes that a built-in layer takes: plain, random, or with weights."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.nn import initializers
+
+from jaxcnn.core.errors import LayerError
+from jaxcnn.core.layer import WRONG_TREE, Layer, Params, State, require_only
+from jaxcnn.core.mode import Mode, fold
+from jaxcnn.core.shapes import PyTree, describe
+
+Shape = tuple[int, ...]
+Initializer = Callable[..., Array]
+
+he_uniform: Initializer = initializers.he_uniform()
+lecun_uniform: Initializer = initializers.lecun_uniform()
+zeros: Initializer = initializers.zeros
+ones: Initializer = initializers.ones
+
+
+class Weight(NamedTuple):
+    shape: Shape
+    init: Initializer
+
+
+#: Gives a layer's weights, or its statistics, by name from the shape of its input.
+Weights = Callable[[Shape], dict[str, Weight]]
+
+
+def plain(fn: Callable[[PyTree, Mode], PyTree]) -> Layer:
+    """A layer with no params and no state."""
+
+    def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
+        require_only("params", params, ())
+        require_only("state", state, ())
+        return fn(x, mode), {}
+
+    return Layer(lambda key, x: ({}, {}), apply)
+
+
+def on_array(fn: Callable[[Array], Array]) -> Layer:
+    """A plain layer that maps one array to another, the same in both modes."""
+    return plain(lambda x, mode: fn(jnp.asarray(require_array(x))))
+
+
+def random(fn: Callable[[Array, Array], Array]) -> Layer:
+    """A plain layer that is `fn(key, x)` in training and the identity otherwise."""
+
+    def maybe(x: PyTree, mode: Mode) -> Array:
+        x = jnp.asarray(require_array(x))
+        return fn(mode.require_key(), x) if mode.training else x
+
+    return plain(maybe)
+
+
+def weighted(weights: Weights, forward: Callable[[Params, Array], PyTree]) -> Layer:
+    """A layer with params and no state, the same in both modes."""
+    return stateful(weights, lambda shape: {}, lambda p, state, x, mode: (forward(p, x), {}))
+
+
+def stateful(
+    weights: Weights,
+    statistics: Weights,
+    forward: Callable[[Params, State, Array, Mode], tuple[PyTree, State]],
+) -> Layer:
+    """A layer whose declared shapes both make its trees and check the ones that it is given."""
+
+    def init(key: Array, x: PyTree) -> tuple[Params, State]:
+        shape = require_float(x).shape
+        return _draw(key, weights(shape)), _draw(key, statistics(shape))
+
+    def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
+        x = jnp.asarray(require_float(x))
+        _require_match("params", params, weights(x.shape), x.shape)
+        _require_match("state", state, statistics(x.shape), x.shape)
+        return forward(params, state, x, mode)
+
+    return Layer(init, apply)
+
+
+def bias_weight(features: int, use_bias: bool, bias_init: Initializer) -> dict[str, Weight]:
+    return {"bias": Weight((features,), bias_init)} if use_bias else {}
+
+
+def add_bias(params: Params, y: Array) -> Array:
+    return y + per_channel(params["bias"], y).astype(y.dtype) if "bias" in params else y
+
+
+def per_channel(values: Array, x: Array) -> Array:
+    """A vector over `x`'s last axis, at `x`'s rank."""
+    return jnp.reshape(values, (*(1,) * (x.ndim - 1), -1))
+
+
+def require_array(x: PyTree) -> Any:
+    if not (hasattr(x, "shape") and hasattr(x, "dtype")):
+        raise LayerError(
+            f"needs one array, but got a {type(x).__name__} of {describe(x):.100}. Pick one with "
+            f"jc.select, or turn a list of numbers into an array with jnp.asarray."
+        )
+    return x
+
+
+def require_float(x: PyTree) -> Any:
+    if not jnp.issubdtype(require_array(x).dtype, jnp.floating):
+        raise LayerError(
+            f"needs floating-point input, but got {x.dtype}. Put jc.rescale(1 / 255) before it."
+        )
+    if 0 in x.shape[1:]:
+        raise LayerError(f"got samples with no values in them: {x.shape}.")
+    return x
+
+
+def require_rank(shape: Shape, least: int, axes: str) -> None:
+    if len(shape) < least:
+        raise LayerError(f"needs input of shape {axes}, but got {shape}.")
+
+
+def _draw(key: Array, weights: dict[str, Weight]) -> dict[str, Array]:
+    drawn = {}
+    for name, (shape, init) in weights.items():
+        try:
+            drawn[name] = jnp.asarray(init(fold(key, name), shape, jnp.float32), jnp.float32)
+        except (TypeError, ValueError) as error:
+            raise LayerError(
+                f"could not initialise its {name} ({error}). An initialiser is a function of "
+                f"(key, shape, dtype), such as jax.nn.initializers.he_normal()."
+            ) from error
+    _require_match("initial values", drawn, weights, None)
+    return drawn
+
+
+def _require_match(
+    tree_name: str, tree: Mapping[str, Any], weights: dict[str, Weight], input_shape: Shape | None
+) -> None:
+    needed = {name: weight.shape for name, weight in weights.items()}
+    got = jax.tree.map(jnp.shape, dict(tree))
+    if got != needed:
+        problem = f"needs {tree_name} {needed}, but got {got}."
+        if input_shape is not None:
+            problem += f" {WRONG_TREE} Or were they made for input unlike {input_shape}?"
+        raise LayerError(problem)

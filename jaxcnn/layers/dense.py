@@ -1,0 +1,77 @@
+"""The fully connected layer."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcnn.core.errors import LayerError
+from jaxcnn.core.layer import Layer, Params, State, as_layer, factory, init_shapes, is_factory
+from jaxcnn.core.mode import Mode
+from jaxcnn.core.settings import require_int
+from jaxcnn.layers.activations import elementwise
+from jaxcnn.layers.base import (
+    Initializer,
+    Shape,
+    Weight,
+    add_bias,
+    bias_weight,
+    lecun_uniform,
+    require_rank,
+    stateful,
+    zeros,
+)
+from jaxcnn.layers.shaping import identity
+
+
+@factory
+def dense(
+    features: int,
+    activation: Callable[[Array], Array] | Layer | None = None,
+    *,
+    use_bias: bool = True,
+    kernel_init: Initializer = lecun_uniform,
+    bias_init: Initializer = zeros,
+) -> Layer:
+    """`activation(x @ kernel + bias)` on the last axis; `activation` is a function or a layer.
+
+    Params: `kernel (in, features)` and `bias`.
+
+    Example:
+        >>> jc.summary(jc.dense(10, jax.nn.relu), (1, 64)).total_params
+        650
+    """
+    require_int("features", features)
+    after = _as_activation(activation)
+
+    def weights(shape: Shape) -> dict[str, Weight]:
+        require_rank(shape, 1, "(..., features)")
+        if activation is not None and any(init_shapes(after, (*shape[:-1], features))):
+            raise LayerError("takes no activation with weights. Put it next in a jc.serial.")
+        kernel = Weight((shape[-1], features), kernel_init)
+        return {"kernel": kernel, **bias_weight(features, use_bias, bias_init)}
+
+    def forward(params: Params, state: State, x: Array, mode: Mode) -> tuple[Array, State]:
+        return after.apply({}, {}, add_bias(params, matmul(x, params["kernel"])), mode)
+
+    return stateful(weights, lambda shape: {}, forward)
+
+
+def matmul(x: Array, kernel: Array) -> Array:
+    """`x @ kernel` in `x`'s dtype, with sums in at least float32."""
+    return contract("...i,io->...o", x, kernel)
+
+
+def contract(subscripts: str, x: Array, kernel: Array) -> Array:
+    """`einsum` in `x`'s dtype, with sums in at least float32."""
+    wide = jnp.float32 if x.dtype.itemsize < 4 else x.dtype
+    product = jnp.einsum(subscripts, x, jnp.asarray(kernel, x.dtype), preferred_element_type=wide)
+    return product.astype(x.dtype)
+
+
+def _as_activation(activation: Callable[[Array], Array] | Layer | None) -> Layer:
+    if activation is None:
+        return identity()
+    if callable(activation) and not is_factory(activation):
+        return elementwise(activation)
+    return as_layer(activation)

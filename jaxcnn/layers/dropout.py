@@ -1,0 +1,55 @@
+"""Dropping values, channels or whole branches at random."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxcnn.core.layer import Layer, factory
+from jaxcnn.core.settings import require_number
+from jaxcnn.kernels.masks import keep_mask
+from jaxcnn.kernels.norm import widen
+from jaxcnn.layers.base import Shape, random, require_float, require_rank
+
+
+@factory
+def dropout(rate: ArrayLike) -> Layer:
+    """Zero each value with probability `rate` in training, and scale up the rest.
+
+    Example:
+        >>> y, _ = jc.dropout(0.5).apply({}, {}, jnp.ones((1, 99)), jc.train_mode(jax.random.key(0)))
+        >>> jnp.unique(y).tolist()
+        [0.0, 2.0]
+    """
+    return _masking(rate, lambda shape: shape)
+
+
+@factory
+def channel_dropout(rate: ArrayLike) -> Layer:
+    """Zero whole feature maps with probability `rate` in training, and scale up the rest."""
+
+    def per_map(shape: Shape) -> Shape:
+        require_rank(shape, 2, "(batch, ..., channels)")
+        return (shape[0], *(1,) * (len(shape) - 2), shape[-1])
+
+    return _masking(rate, per_map)
+
+
+@factory
+def drop_path(rate: ArrayLike) -> Layer:
+    """Zero whole samples with probability `rate`. Last in a residual body, it is stochastic depth."""
+    return _masking(rate, lambda shape: (*shape[:1], *(1,) * (len(shape) - 1)))
+
+
+def _masking(rate: ArrayLike, mask_shape: Callable[[Shape], Shape]) -> Layer:
+    require_number("rate", rate, 0, 1)
+
+    def drop(key: Array, x: Array) -> Array:
+        keep = keep_mask(key, rate, mask_shape(require_float(x).shape))
+        kept = 1 - jnp.asarray(rate, widen(x).dtype)
+        # At rate 1 nothing is kept, but a division by zero would still reach the gradient.
+        gain = 1 / jnp.where(kept > 0, kept, 1)
+        return jnp.where(keep, widen(x) * gain, 0).astype(x.dtype)
+
+    return random(drop)
