@@ -1,10 +1,15 @@
 """Convolutional networks for JAX, as pure `init`/`apply` pairs."""
 
+from jaxcnn import data
+from jaxcnn.analysis.probe import activations
+from jaxcnn.analysis.summary import summary
 from jaxcnn.core.combinators import parallel, residual, serial
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer, layer
+from jaxcnn.core.matching import transfer
 from jaxcnn.core.mode import Mode, eval_mode, train_mode
 from jaxcnn.core.stateless import stateless
+from jaxcnn.core.wrappers import frozen, remat, replace, shared
 from jaxcnn.layers.activations import (
     elementwise,
     elu,
@@ -33,20 +38,36 @@ from jaxcnn.layers.pool import (
     global_max_pool,
     max_pool,
 )
+from jaxcnn.layers.recurrent import gru, lstm, rnn
 from jaxcnn.layers.scaling import cast, normalize, rescale
 from jaxcnn.layers.shaping import flatten, identity, pad, reshape, select, upsample
+from jaxcnn.layers.structured import btt_dense, low_rank_dense, monarch_dense, scale_by_structure
+from jaxcnn.training import losses
+from jaxcnn.training.fit import DivergenceError, fit
+from jaxcnn.training.inference import evaluate, predict
+from jaxcnn.training.run import Run
+from jaxcnn.training.saving import load, save
+from jaxcnn.training.step import TrainState, trainer
+
+__version__ = "0.1.0"
 
 __all__ = [
+    "DivergenceError",
     "Layer",
     "LayerError",
     "Mode",
+    "Run",
+    "TrainState",
+    "activations",
     "adaptive_avg_pool",
     "avg_pool",
     "batch_norm",
+    "btt_dense",
     "cast",
     "channel_dropout",
     "conv",
     "conv_transpose",
+    "data",
     "dense",
     "depthwise_conv",
     "drop_path",
@@ -54,11 +75,15 @@ __all__ = [
     "elementwise",
     "elu",
     "eval_mode",
+    "evaluate",
+    "fit",
     "flatten",
+    "frozen",
     "gelu",
     "global_avg_pool",
     "global_max_pool",
     "group_norm",
+    "gru",
     "hard_sigmoid",
     "hard_silu",
     "identity",
@@ -66,25 +91,40 @@ __all__ = [
     "layer_norm",
     "layer_scale",
     "leaky_relu",
+    "load",
     "log_softmax",
+    "losses",
+    "low_rank_dense",
+    "lstm",
     "max_pool",
+    "monarch_dense",
     "normalize",
     "pad",
     "parallel",
+    "predict",
     "prelu",
     "relu",
     "relu6",
+    "remat",
+    "replace",
     "rescale",
     "reshape",
     "residual",
+    "rnn",
+    "save",
+    "scale_by_structure",
     "select",
     "serial",
+    "shared",
     "sigmoid",
     "silu",
     "softmax",
     "stateless",
+    "summary",
     "tanh",
     "threshold_relu",
     "train_mode",
+    "trainer",
+    "transfer",
     "upsample",
 ]

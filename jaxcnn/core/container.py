@@ -74,8 +74,10 @@ def _automatic_names(layers: Iterable[Layer]) -> list[str]:
     counts: collections.Counter[str] = collections.Counter()
     names = []
     for layer in layers:
-        names.append(f"{layer.core.kind}_{counts[layer.core.kind]}")
-        counts[layer.core.kind] += 1
+        while layer.wrapped and layer.kind != "shared":
+            layer = layer.wrapped
+        names.append(f"{layer.kind}_{counts[layer.kind]}")
+        counts[layer.kind] += 1
     return names
 
 

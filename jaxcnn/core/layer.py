@@ -52,6 +52,9 @@ class Layer:
     rebuild: Callable[[Mapping[str, "Layer"]], "Layer"] | None = None
     #: For a wrapper such as `frozen`: the layer whose names and paths it keeps.
     wrapped: "Layer | None" = None
+    #: A tiny and a huge input shape, which show the sizes of weights that settings alone fix.
+    #: Empty for a layer with no weights, and `None` if nothing is known.
+    probes: tuple[PyTree, ...] | None = None
     #: Gives the arguments of the call that would build this layer, as text.
     arguments: Callable[[], list[str]] | None = None
 
@@ -117,7 +120,9 @@ def layer(
             require_only("params", params, ())
         return fn(params, x), {}
 
-    return Layer(lambda key, x: ({} if init is None else init(key, x), {}), apply)
+    if init is None:
+        return Layer(lambda key, x: ({}, {}), apply, probes=())
+    return Layer(lambda key, x: (init(key, x), {}), apply)
 
 
 def as_layer(candidate: Any) -> Layer:

@@ -33,12 +33,12 @@ class Mode:
 
 
 def train_mode(key: Array | None = None) -> Mode:
-    """Use batch statistics and draw masks. A model with random layers needs a fresh `key` a step."""
+    """Use batch statistics and draw masks. Random layers need a fresh `key` each step."""
     return Mode(True, None if key is None else as_key(key))
 
 
 def eval_mode(key: Array | None = None) -> Mode:
-    """Use running statistics and drop nothing. `key` serves layers of your own that still sample."""
+    """Use running statistics and drop nothing. `key` is for own layers that still sample."""
     return Mode(False, None if key is None else as_key(key))
 
 

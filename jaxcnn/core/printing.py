@@ -24,10 +24,11 @@ def format_arguments(signature: inspect.Signature, settings: Mapping[str, Any]) 
     """The settings as arguments, less those at their defaults."""
     arguments = []
     for name, parameter in signature.parameters.items():
-        text = format_value(settings[name])
-        if parameter.default is parameter.empty:
+        value, default = settings[name], parameter.default
+        text = format_value(value)
+        if default is parameter.empty:
             arguments.append(text)
-        elif text != format_value(parameter.default):
+        elif value is not default and (callable(value) or text != format_value(default)):
             arguments.append(f"{name}={text}")
     return arguments
 
@@ -44,6 +45,17 @@ def format_value(value: Any) -> str:
         return repr(np.dtype(value).name)
     if callable(value):
         name = getattr(value, "__name__", type(value).__name__)
-        homes = (("jax.nn", jax.nn), ("jax.numpy", jax.numpy))
+        maker = getattr(jax.nn.initializers, getattr(value, "__qualname__", "").split(".")[0], None)
+        if name == "init" and maker:
+            # JAX's initialisers are closures over their makers' arguments.
+            held = inspect.getclosurevars(value).nonlocals
+            known = [n for n in inspect.signature(maker).parameters if held.get(n) is not None]
+            named = [f"{n}={format_value(held[n])}" for n in known]
+            return f"jax.nn.initializers.{maker.__name__}({', '.join(named)})"
+        homes = (
+            ("jax.nn", jax.nn),
+            ("jax.nn.initializers", jax.nn.initializers),
+            ("jax.numpy", jax.numpy),
+        )
         return next((f"{at}.{name}" for at, home in homes if vars(home).get(name) is value), name)
     return repr(value)

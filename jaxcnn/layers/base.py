@@ -39,7 +39,7 @@ def plain(fn: Callable[[PyTree, Mode], PyTree]) -> Layer:
         require_only("state", state, ())
         return fn(x, mode), {}
 
-    return Layer(lambda key, x: ({}, {}), apply)
+    return Layer(lambda key, x: ({}, {}), apply, probes=())
 
 
 def on_array(fn: Callable[[Array], Array]) -> Layer:
@@ -57,29 +57,39 @@ def random(fn: Callable[[Array, Array], Array]) -> Layer:
     return plain(maybe)
 
 
-def weighted(weights: Weights, forward: Callable[[Params, Array], PyTree]) -> Layer:
+def weighted(
+    weights: Weights, forward: Callable[[Params, Array], PyTree], least: Shape = (1, 1)
+) -> Layer:
     """A layer with params and no state, the same in both modes."""
-    return stateful(weights, lambda shape: {}, lambda p, state, x, mode: (forward(p, x), {}))
+    return stateful(weights, lambda shape: {}, lambda p, state, x, mode: (forward(p, x), {}), least)
 
 
 def stateful(
     weights: Weights,
     statistics: Weights,
     forward: Callable[[Params, State, Array, Mode], tuple[PyTree, State]],
+    least: Shape = (1, 1),
 ) -> Layer:
-    """A layer whose declared shapes both make its trees and check the ones that it is given."""
+    """A layer whose declared shapes both make its trees and check the ones that it is given.
+
+    `least` is the smallest input for which it has weights.
+    """
 
     def init(key: Array, x: PyTree) -> tuple[Params, State]:
         shape = require_float(x).shape
-        return _draw(key, weights(shape)), _draw(key, statistics(shape))
+        return draw(key, weights(shape)), draw(key, statistics(shape))
 
     def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
         x = jnp.asarray(require_float(x))
-        _require_match("params", params, weights(x.shape), x.shape)
-        _require_match("state", state, statistics(x.shape), x.shape)
+        require_match("params", params, weights(x.shape), x.shape)
+        require_match("state", state, statistics(x.shape), x.shape)
         return forward(params, state, x, mode)
 
-    return Layer(init, apply)
+    return Layer(init, apply, probes=probes(least))
+
+
+def probes(least: Shape) -> tuple[Shape, Shape]:
+    return least, (*least[:-1], least[-1] * 2**16)
 
 
 def bias_weight(features: int, use_bias: bool, bias_init: Initializer) -> dict[str, Weight]:
@@ -119,7 +129,7 @@ def require_rank(shape: Shape, least: int, axes: str) -> None:
         raise LayerError(f"needs input of shape {axes}, but got {shape}.")
 
 
-def _draw(key: Array, weights: dict[str, Weight]) -> dict[str, Array]:
+def draw(key: Array, weights: dict[str, Weight]) -> dict[str, Array]:
     drawn = {}
     for name, (shape, init) in weights.items():
         try:
@@ -129,11 +139,11 @@ def _draw(key: Array, weights: dict[str, Weight]) -> dict[str, Array]:
                 f"could not initialise its {name} ({error}). An initialiser is a function of "
                 f"(key, shape, dtype), such as jax.nn.initializers.he_normal()."
             ) from error
-    _require_match("initial values", drawn, weights, None)
+    require_match("initial values", drawn, weights, None)
     return drawn
 
 
-def _require_match(
+def require_match(
     tree_name: str, tree: Mapping[str, Any], weights: dict[str, Weight], input_shape: Shape | None
 ) -> None:
     needed = {name: weight.shape for name, weight in weights.items()}

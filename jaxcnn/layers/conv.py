@@ -197,4 +197,4 @@ def _convolution(
         kernel = jnp.asarray(params["kernel"], x.dtype)
         return add_bias(params, convolve(x, kernel, channels(x.shape[-1])[1]))
 
-    return weighted(weights, forward)
+    return weighted(weights, forward, (1, *geometry.size, channels(1)[1]))

@@ -33,7 +33,7 @@ def _grouped(a: Array, b: Array, direction: Direction, conv: Convolution) -> Arr
             groups * len(v), *v.shape[1:-1], -1
         )
 
-    one = Convolution(conv.window, conv.inputs // groups, conv.outputs // groups)
+    one = replace(conv, inputs=conv.inputs // groups, outputs=conv.outputs // groups, groups=1)
     result = _stacked(split(a), split(b), direction, one)
     result = jnp.moveaxis(result.reshape(groups, -1, *result.shape[1:]), 0, -2)
     return result.reshape(*result.shape[:-2], -1)
@@ -49,18 +49,19 @@ def _stacked(a: Array, b: Array, direction: Direction, conv: Convolution) -> Arr
 
 
 def _single(a: Array, b: Array, direction: Direction, conv: Convolution, vmapped: bool) -> Array:
-    if direction is not Direction.INPUT:
-        return choose(direction, conv, len(a), vmapped=vmapped)(a, b, conv)
-    if conv.groups == 1 and conv.window.is_strided:
-        return patches.input_grad(a, b, conv)
+    if algorithm := choose(direction, conv, len(a), vmapped):
+        return algorithm(a, b, conv)
 
-    # The input gradient is itself a convolution: of the spread output with the mirrored kernel.
-    window = conv.window
+    # The mirror image leads from the output, spread by the stride, to the input. Its kernel is
+    # this one reversed, so its output is this input gradient.
+    window, axes = conv.window, range(conv.window.rank)
+    mirror = replace(conv, window=window.mirrored(), inputs=conv.outputs, outputs=conv.inputs)
+    if direction is Direction.KERNEL:
+        return jnp.flip(_single(b, a, direction, mirror, vmapped), axes).swapaxes(-1, -2)
     gaps = [(0, 0, stride - 1) for stride in (1, *window.stride, 1)]
-    y, w = lax.pad(a, jnp.zeros((), a.dtype), gaps), jnp.flip(b, range(window.rank))
+    y, w = lax.pad(a, jnp.zeros((), a.dtype), gaps), jnp.flip(b, axes)
     if conv.groups == 1:
-        mirror = Convolution(window.mirrored(), conv.outputs, conv.inputs)
         return _single(y, w.swapaxes(-1, -2), Direction.OUTPUT, mirror, vmapped)
-    mirror = replace(conv, window=window.mirrored(), inputs=conv.outputs, groups=conv.outputs)
+    mirror = replace(mirror, outputs=conv.outputs, groups=conv.outputs)
     x = _single(y, w, Direction.OUTPUT, mirror, vmapped)
     return x.reshape(*x.shape[:-1], conv.inputs, -1).sum(-1)

@@ -41,7 +41,7 @@ def kernel_grad(x: Array, y: Array, conv: Convolution) -> Array:
         return lax.map(one_tap, starts)
 
     size = chunk_size(x.shape[0], 4 * math.prod(window.padded_size) * conv.outputs)
-    return sum_chunks(correlate, size, x, y).reshape(conv.kernel_shape)
+    return sum_chunks(correlate, len(x) if conv.sharded else size, x, y).reshape(conv.kernel_shape)
 
 
 def _padded(x: Array, conv: Convolution) -> Array:

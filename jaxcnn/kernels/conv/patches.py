@@ -57,6 +57,6 @@ def values_per_sample(conv: Convolution) -> int:
 
 
 def _chunk_size(batch: Array, conv: Convolution) -> int:
-    if conv.window.taps == 1:
+    if conv.sharded or (conv.window.taps == 1 and not conv.window.is_strided):
         return len(batch)
     return chunk_size(len(batch), values_per_sample(conv), math.prod(conv.kernel_shape))

@@ -7,6 +7,7 @@ operands gain leading axes of separate problems. Only lowering sees the final sh
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -105,14 +106,17 @@ def _on_cpu(a: Array, b: Array, direction: Direction, conv: Convolution) -> Arra
     return (cpu.convolve if known else _by_xla)(a, b, direction, conv)
 
 
-def _lowering(fn: Callable[[Array, Array, Direction, Convolution], Array]) -> Callable:
+def _lowering(fn: Callable[..., Array]) -> Callable:
     def lower(
-        a: Array, b: Array, *, direction: Direction, conv: Convolution, precision: Any
-    ) -> Array:
+        context: Any, a: Any, b: Any, *, direction: Direction, conv: Convolution, precision: Any
+    ) -> Any:
+        devices = context.module_context.axis_context
+        sharded = isinstance(devices, mlir.ShardingContext) and devices.num_devices > 1
+        solve = functools.partial(fn, direction=direction, conv=replace(conv, sharded=sharded))
         with jax.default_matmul_precision(precision):
-            return fn(a, b, direction, conv)
+            return mlir.lower_fun(solve, multiple_results=False)(context, a, b)
 
-    return mlir.lower_fun(lower, multiple_results=False)
+    return lower
 
 
 ad.defbilinear(conv_p, functools.partial(_transpose, True), functools.partial(_transpose, False))

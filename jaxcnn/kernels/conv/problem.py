@@ -26,6 +26,8 @@ class Convolution:
     inputs: int
     outputs: int
     groups: int = 1
+    #: Whether samples may be on several devices, where a loop over them would gather them all.
+    sharded: bool = False
 
     @property
     def kernel_shape(self) -> tuple[int, ...]:

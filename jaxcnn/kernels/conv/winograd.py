@@ -123,5 +123,7 @@ def _kernel_basis(window: Window, tiles: Window) -> np.ndarray:
 
 
 def _chunk_size(x: Array, conv: Convolution, tiles: Window) -> int:
+    if conv.sharded:
+        return len(x)
     values = tiles.taps * math.prod(tiles.output_size) * (conv.inputs + conv.outputs)
     return chunk_size(x.shape[0], values, tiles.taps * conv.inputs * conv.outputs)

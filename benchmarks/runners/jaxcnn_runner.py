@@ -1,0 +1,91 @@
+"""jaxcnn."""
+
+import queue
+import threading
+import time
+
+import jax
+import numpy as np
+import optax
+
+import jaxcnn as jc
+from benchmarks.networks import Network, Op
+from benchmarks.runners import STEPS, Prepared, jax_jobs
+
+
+def build(ops: list[Op], rank: int) -> jc.Layer:
+    return jc.serial(*(_layer(op, rank) for op in ops))
+
+
+def _layer(op: Op, rank: int) -> jc.Layer:
+    size = (op.settings.get("size"),) * rank
+    match op.kind:
+        case "conv":
+            settings = {name: op.settings[name] for name in ("stride", "padding", "groups")}
+            return jc.conv(op.features, size, use_bias=op.bias, **settings)
+        case "conv_transpose":
+            return jc.conv_transpose(op.features, size, stride=op.size)
+        case "max_pool" | "avg_pool":
+            return getattr(jc, op.kind)(size, stride=op.stride, padding=op.padding)
+        case "add" | "concat":
+            merge = "sum" if op.kind == "add" else "concat"
+            return jc.parallel(*(build(branch, rank) for branch in op.branches), merge=merge)
+        case "dense":
+            return jc.dense(op.features, use_bias=op.bias)
+        case "global_pool":
+            return jc.global_avg_pool()
+        case "adaptive_pool":
+            return jc.adaptive_avg_pool(size)
+        case "upsample":
+            return jc.upsample(size, op.method)
+        case "low_rank" | "monarch" | "btt":
+            return getattr(jc, f"{op.kind}_dense")(**op.settings)
+    return getattr(jc, op.kind)(**op.settings)
+
+
+def prepare(network: Network, job: str, dtype: str) -> Prepared:
+    model = jc.serial(jc.cast(dtype), build(network.ops, len(network.shape) - 2))
+    if job == "fit":
+        return _fit(model, network)
+
+    def apply(params, state, x, key, training):
+        return model.apply(params, state, x, jc.train_mode(key) if training else jc.eval_mode())
+
+    return jax_jobs.prepare(jax_jobs.Model(model.init, apply), network, job, jc.__version__)
+
+
+def _fit(model: jc.Layer, network: Network) -> Prepared:
+    """One `fit` that waits between epochs, so that its epochs take turns with the other runners."""
+    data = tuple(np.concatenate([part] * STEPS) for part in jax_jobs.make_batch(network))
+    key, go, done = jax.random.key(0), queue.Queue(), queue.Queue()
+    params, state = model.init(key, data[0][:2])
+
+    def between_epochs(run):
+        done.put(None)
+        go.get()
+
+    def train():
+        go.get()
+        options = {"params": params, "state": state, "callback": between_epochs, "verbose": False}
+        try:
+            jc.fit(
+                model,
+                optax.adam(1e-3),
+                data,
+                key=key,
+                epochs=10**6,
+                batch_size=network.shape[0],
+                **options,
+            )
+        except Exception as error:
+            done.put(error)
+
+    def run() -> float:
+        began = time.perf_counter()
+        go.put(None)
+        if error := done.get():
+            raise error
+        return (time.perf_counter() - began) / STEPS
+
+    threading.Thread(target=train, daemon=True).start()
+    return jax_jobs.describe(run, params, jc.__version__)

@@ -1,0 +1,1 @@
+"""Looking at a model: its summary, its activations, attribution, plots and speed."""

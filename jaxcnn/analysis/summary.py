@@ -1,0 +1,100 @@
+"""A table of a model's layers, made without allocating a weight."""
+
+import collections
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+
+from jaxcnn.analysis.flops import count_flops
+from jaxcnn.analysis.probe import run_tapped, thaw
+from jaxcnn.analysis.receptive import receptive_fields
+from jaxcnn.core.layer import Layer, as_layer, init_shapes
+from jaxcnn.core.mode import Mode, eval_mode
+from jaxcnn.core.paths import walk
+from jaxcnn.core.shapes import PyTree, abstract, describe
+from jaxcnn.core.tables import format_table
+
+
+class Row(NamedTuple):
+    path: str
+    kind: str
+    output: PyTree
+    params: int
+    flops: int
+    receptive_field: tuple[int, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """What `summary` found; print it. `rows` has one entry for each layer without children."""
+
+    rows: list[Row]
+    output: PyTree
+    trainable_params: int
+
+    @property
+    def total_params(self) -> int:
+        """The number of weights. Frozen ones count; running statistics do not."""
+        return sum(row.params for row in self.rows)
+
+    @property
+    def total_flops(self) -> int:
+        """Two for each multiply-add of a matmul or a convolution, for one pass of the batch."""
+        return sum(row.flops for row in self.rows)
+
+    def __repr__(self) -> str:
+        rows = [
+            (
+                row.path or row.kind,
+                describe(row.output),
+                f"{row.params:,}" if row.params else "",
+                f"{row.flops:,}" if row.flops else "",
+                "×".join(map(str, row.receptive_field)),
+            )
+            for row in self.rows
+        ]
+        rows.append(("total", "", f"{self.total_params:,}", f"{self.total_flops:,}", ""))
+        if self.trainable_params != self.total_params:
+            rows.append(("trainable", "", f"{self.trainable_params:,}", "", ""))
+        return format_table(("layer", "output", "params", "FLOPs", "receptive field"), rows, 2)
+
+
+def summary(model: Layer, x: PyTree) -> Summary:
+    """Each layer's path, output shape, parameters, FLOPs and receptive field, for input like `x`.
+
+    Example:
+        >>> found = jc.summary(jc.serial(jc.conv(8, 3), jc.max_pool(2)), (1, 28, 28, 1))
+        >>> found.total_params, found.rows[-1].receptive_field
+        (80, (4, 4))
+    """
+    model, x = as_layer(model), abstract(x)
+    thawed = thaw(model)
+    leaves = {path: layer for path, layer in walk(thawed) if not layer.children}
+    calls: dict[str, list[tuple[PyTree, PyTree]]] = collections.defaultdict(list)
+
+    def note(path: str, x: PyTree, y: PyTree) -> PyTree:
+        calls[path].append((abstract(x), abstract(y)))
+        return y
+
+    params, state = init_shapes(model, x)
+    output = jax.eval_shape(
+        lambda *args: run_tapped(model, *args, _mode(), leaves, note), params, state, x
+    )
+    fields = receptive_fields(model, {path: seen[0] for path, seen in calls.items()}, x)
+
+    def row(path: str, layer: Layer) -> Row:
+        trees = init_shapes(layer, calls[path][0][0])
+        traces = (jax.make_jaxpr(layer.apply)(*trees, given, _mode()) for given, _ in calls[path])
+        flops = sum(count_flops(trace.jaxpr) for trace in traces)
+        return Row(path, layer.core.kind, calls[path][0][1], _size(trees[0]), flops, fields[path])
+
+    return Summary([row(*leaf) for leaf in leaves.items()], output, _size(params))
+
+
+def _mode() -> Mode:
+    return eval_mode(jax.random.key(0))
+
+
+def _size(tree: PyTree) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,118 @@
+"""Layers around one layer, which keep its names, paths and keys; and surgery on models."""
+
+import difflib
+from collections.abc import Callable
+
+import jax
+from jax import Array, lax
+
+from jaxcnn.core.errors import LayerError
+from jaxcnn.core.layer import Apply, Init, Layer, Params, State, as_layer, init_shapes
+from jaxcnn.core.matching import one_tree
+from jaxcnn.core.mode import Mode
+from jaxcnn.core.paths import flatten_paths, rewrite, unflatten_paths, walk
+from jaxcnn.core.shapes import PyTree, describe
+
+
+def frozen(layer: Layer) -> Layer:
+    """`layer` with its weights in `state`, out of the optimizer's reach, and always in eval mode.
+
+    Gradients still reach its input. Where nothing before it trains, it costs no backward pass.
+
+    Example:
+        >>> params, state = jc.frozen(jc.dense(2)).init(jax.random.key(0), (1, 3))
+        >>> params, sorted(state)
+        ({}, ['bias', 'kernel'])
+    """
+    inner = as_layer(layer)
+
+    def init(key: Array, x: PyTree) -> tuple[Params, State]:
+        return {}, unflatten_paths(one_tree(*inner.init(key, x)))
+
+    def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
+        if params:
+            raise LayerError(
+                f"keeps its weights in state, but got params {list(params)}. After freezing a "
+                f"layer, move them with jc.transfer."
+            )
+        leaves, own = (
+            flatten_paths(lax.stop_gradient(state)),
+            flatten_paths(init_shapes(inner, x)[0]),
+        )
+        weights = unflatten_paths({path: leaf for path, leaf in leaves.items() if path in own})
+        rest = unflatten_paths({path: leaf for path, leaf in leaves.items() if path not in own})
+        return inner.apply(weights, rest, x, Mode(False, mode.key))[0], dict(state)
+
+    return wrapper("frozen", inner, init, apply, frozen)
+
+
+def remat(layer: Layer) -> Layer:
+    """`layer`, recomputed in the backward pass so that its inner activations are not stored."""
+    inner = as_layer(layer)
+    return wrapper("remat", inner, inner.init, jax.checkpoint(inner.apply), remat)
+
+
+def shared(layer: Layer) -> Layer:
+    """One set of weights on each input of a tuple, as in a Siamese network.
+
+    Its trees are `layer`'s own, so they also serve `layer` alone. Each input gets its own masks,
+    and updates the state in turn.
+
+    Example:
+        >>> jc.summary(jc.shared(jc.dense(2)), ((1, 3), (1, 3))).total_params
+        8
+    """
+    inner = as_layer(layer)
+
+    def inputs(x: PyTree) -> tuple[PyTree, ...]:
+        if not isinstance(x, tuple | list) or not x:
+            raise LayerError(f"needs a tuple of inputs, but got {describe(x)}.")
+        return tuple(x)
+
+    def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
+        outputs = []
+        for index, one in enumerate(inputs(x)):
+            y, state = inner.apply(params, state, one, mode.fold(index))
+            outputs.append(y)
+        return tuple(outputs), state
+
+    return wrapper("shared", inner, lambda key, x: inner.init(key, inputs(x)[0]), apply, shared)
+
+
+def replace(model: Layer, path: str, fn: Callable[[Layer], Layer]) -> Layer:
+    """A new model with `fn(layer)` for the layer at `path`. Every name stays as it was.
+
+    Example:
+        >>> jc.replace(jc.serial(jc.dense(8), head=jc.dense(10)), "head", lambda _: jc.dense(2))
+        serial(dense(8), head=dense(2))
+    """
+    model = as_layer(model)
+    require_path(model, path)
+    if not callable(fn):
+        raise TypeError(
+            "replace takes a function of the old layer, as in lambda old: jc.dense(10)."
+        )
+    return rewrite(model, lambda at, layer: as_layer(fn(layer)) if at == path else layer)
+
+
+def require_path(model: Layer, path: str) -> None:
+    paths = [known for known, _ in walk(model)]
+    if path not in paths:
+        near = difflib.get_close_matches(str(path), paths, cutoff=0.5) or list(model.children)
+        raise LayerError(f"The model has no layer at {path!r}. Try {near}, or see jc.summary.")
+
+
+def wrapper(
+    kind: str, inner: Layer, init: Init, apply: Apply, wrap: Callable[[Layer], Layer]
+) -> Layer:
+    """A layer that stands in `inner`'s place; `wrap` makes the same around another."""
+    rebuild = inner.rebuild
+    return Layer(
+        init,
+        apply,
+        kind,
+        children=inner.children,
+        rebuild=rebuild and (lambda children: wrap(rebuild(children))),
+        wrapped=inner,
+        arguments=lambda: [repr(inner)],
+    )

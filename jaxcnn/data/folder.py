@@ -1,0 +1,200 @@
+"""A folder of pictures with one subfolder for each class."""
+
+import collections
+import functools
+import os
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from jaxcnn.data.dataset import Labelled, hold_out
+from jaxcnn.data.images import Size, as_height_and_width, read_image
+
+#: Files with these endings are pictures. One that Pillow cannot decode is an error, not a skip.
+EXTENSIONS = frozenset(
+    ".avif .bmp .gif .heic .heif .jfif .jp2 .jpe .jpeg .jpg .jxl .pbm .pgm .png .pnm .ppm .tga .tif .tiff .webp".split()  # noqa: SIM905
+)
+_SYSTEM_FOLDERS = frozenset(
+    ["__macosx", "$recycle.bin", "system volume information", "@eadir", "lost+found", "__pycache__"]
+)
+_SPLITS = frozenset(["train", "training", "val", "valid", "validation", "dev", "test", "testing"])
+_BATCHES_AHEAD = 2
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ImageFolder:
+    """The pictures that `image_folder` found, in sorted order. None is decoded until it is needed."""
+
+    files: tuple[Path, ...]
+    labels: np.ndarray
+    classes: tuple[str, ...]
+    #: Gives one file's pixels.
+    read: Callable[[Path], np.ndarray]
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __repr__(self) -> str:
+        return f"ImageFolder({len(self)} images, {len(self.classes)} classes)"
+
+    def arrays(self, *, workers: int | None = None) -> Labelled:
+        """All the `(images, labels)`, decoded in `workers` threads; by default one for each core."""
+        images = np.empty((len(self), *self.read(self.files[0]).shape), np.uint8)
+        for index, (batch, _) in enumerate(self.stream(64, shuffle=False, workers=workers)):
+            images[64 * index : 64 * (index + 1)] = batch
+        return images, self.labels.copy()
+
+    def stream(
+        self, batch_size: int, *, shuffle: bool = True, seed: int = 0, workers: int | None = None
+    ) -> "ImageStream":
+        """Batches for sets larger than memory, decoded ahead in threads. The last may be short."""
+        threads = os.cpu_count() or 1 if workers is None else workers
+        for name, value in (("batch_size", batch_size), ("workers", threads)):
+            if not isinstance(value, int | np.integer) or value < 1:
+                raise ValueError(f"{name} must be a positive integer, but got {value!r}.")
+        return ImageStream(self, batch_size, seed if shuffle else None, threads)
+
+    def split(self, share: float, *, seed: int = 0) -> tuple["ImageFolder", "ImageFolder"]:
+        """`(rest, held out)`, where `share` of each class is held out."""
+        held = hold_out(self.labels, share, seed)
+        return self._only(~held), self._only(held)
+
+    def _only(self, mask: np.ndarray) -> "ImageFolder":
+        files = tuple(self.files[index] for index in np.flatnonzero(mask))
+        return replace(self, files=files, labels=self.labels[mask])
+
+
+@dataclass(repr=False, eq=False)
+class ImageStream:
+    """Batches of an `ImageFolder`. Each pass has its own order, decided by the seed and `epoch`."""
+
+    folder: ImageFolder
+    batch_size: int
+    seed: int | None
+    workers: int
+    epoch: int = 0
+
+    def __len__(self) -> int:
+        return -(-len(self.folder) // self.batch_size)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next pass's order. `fit` calls this, so a resumed run sees the same batches."""
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[Labelled]:
+        order = np.arange(len(self.folder))
+        if self.seed is not None:
+            order = np.random.default_rng([self.seed, self.epoch]).permutation(order)
+        self.epoch += 1
+        return self._decode(np.split(order, range(self.batch_size, len(order), self.batch_size)))
+
+    def _decode(self, batches: list[np.ndarray]) -> Iterator[Labelled]:
+        folder = self.folder
+        ahead: collections.deque[tuple[list[Future], np.ndarray]] = collections.deque()
+
+        def read(rows: np.ndarray) -> list[np.ndarray]:
+            return [folder.read(folder.files[row]) for row in rows]
+
+        def finish() -> Labelled:
+            parts, rows = ahead.popleft()
+            return np.stack([image for part in parts for image in part.result()]), folder.labels[
+                rows
+            ]
+
+        pool = ThreadPoolExecutor(self.workers)
+        try:
+            for rows in batches:
+                parts = [pool.submit(read, part) for part in np.array_split(rows, self.workers)]
+                ahead.append((parts, rows))
+                if len(ahead) > _BATCHES_AHEAD:
+                    yield finish()
+            while ahead:
+                yield finish()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def image_folder(
+    directory: str | os.PathLike[str],
+    size: Size,
+    *,
+    classes: Sequence[str] | None = None,
+    grey: bool = False,
+    crop: bool = True,
+) -> ImageFolder:
+    """The pictures under `directory`, labelled by the subfolder that holds them, at any depth.
+
+    Classes are numbered in sorted order. If `directory` is one of sibling folders named like
+    `train`, `val` and `test`, the classes of them all count, so the numbers agree even where one
+    lacks a class. For any other layout, pass `classes=train.classes`. Hidden and system files, and
+    files that are not pictures, are passed over. `size`, `grey` and `crop` are `read_image`'s.
+    """
+    root = Path(directory).expanduser()
+    as_height_and_width(size)
+    if not root.is_dir():
+        raise FileNotFoundError(f"There is no folder {root}.")
+    found = _by_class(root)
+    if loose := next((path for path in _entries(root) if _is_picture(path)), None):
+        raise ValueError(
+            f"{loose} has no class. Each picture must be in a subfolder named for its class."
+        )
+    if not found:
+        raise ValueError(f"There are no pictures in subfolders of {root}.")
+    if all(map(_is_split, found)):
+        raise ValueError(f"{root} holds the splits {list(found)}, not classes. Pass one of them.")
+
+    if classes is None:
+        siblings = _entries(root.absolute().parent) if _is_split(root.absolute().name) else []
+        splits = [path for path in siblings if path.is_dir() and _is_split(path.name)]
+        others = [c for path in splits for c in _entries(path) if c.is_dir() and any(_pictures(c))]
+        classes = sorted({*found, *(_composed(path.name) for path in others)})
+    names = tuple(map(_composed, classes))
+    if unknown := [name for name in found if name not in names]:
+        raise ValueError(f"{root} has the classes {unknown}, which are not among {list(names)}.")
+    files = tuple(path for paths in found.values() for path in paths)
+    labels = np.repeat([names.index(name) for name in found], [len(p) for p in found.values()])
+    read = functools.partial(read_image, size=size, grey=grey, crop=crop)
+    return ImageFolder(files, labels.astype(np.int32), names, read)
+
+
+def _by_class(root: Path) -> dict[str, list[Path]]:
+    found = collections.defaultdict(list)
+    for folder in filter(Path.is_dir, _entries(root)):
+        for picture in _pictures(folder):
+            found[_composed(folder.name)].append(picture)
+    return found
+
+
+def _pictures(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    if (real := folder.resolve()) in above:
+        return  # A link back to a folder that is being read.
+    for path in _entries(folder):
+        if path.is_dir():
+            yield from _pictures(path, (*above, real, real.parent))
+        elif _is_picture(path):
+            yield path
+
+
+def _entries(folder: Path) -> list[Path]:
+    visible = (
+        p for p in folder.iterdir() if p.name[0] != "." and p.name.lower() not in _SYSTEM_FOLDERS
+    )
+    return sorted(visible, key=lambda path: _composed(path.name))
+
+
+def _is_picture(path: Path) -> bool:
+    return path.suffix.lower() in EXTENSIONS and not path.is_dir()
+
+
+def _is_split(name: str) -> bool:
+    words = name.lower().replace("-", " ").replace("_", " ").split()
+    return not _SPLITS.isdisjoint(word.rstrip("0123456789") for word in words)
+
+
+def _composed(name: str) -> str:
+    """macOS stores `é` as two characters, and other systems as one."""
+    return unicodedata.normalize("NFC", name)

@@ -1,0 +1,189 @@
+"""Recurrent layers over `(batch, time, features)`, with PyTorch's equations and gate order."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.nn import sigmoid
+
+from jaxcnn.core.errors import LayerError
+from jaxcnn.core.layer import Layer, Params, State, factory, require_only
+from jaxcnn.core.mode import Mode
+from jaxcnn.core.settings import require_int
+from jaxcnn.core.shapes import PyTree, describe
+from jaxcnn.kernels.norm import widen
+from jaxcnn.layers.base import (
+    Initializer,
+    Shape,
+    Weight,
+    add_bias,
+    bias_weight,
+    draw,
+    lecun_uniform,
+    probes,
+    require_float,
+    require_match,
+    zeros,
+)
+from jaxcnn.layers.dense import matmul
+
+#: `cell(from the input, from the hidden state, carry)` gives the next carry, hidden state first.
+Cell = Callable[[Array, Array, tuple[Array, ...]], tuple[Array, ...]]
+
+
+@factory
+def rnn(
+    features: int,
+    *,
+    activation: Callable[[Array], Array] = jnp.tanh,
+    last: bool = False,
+    reverse: bool = False,
+    carry: bool = False,
+    use_bias: bool = True,
+    kernel_init: Initializer = lecun_uniform,
+    bias_init: Initializer = zeros,
+) -> Layer:
+    """`h = activation(x @ kernel + h @ recurrent_kernel + bias)` at each step.
+
+    It gives every step's `h`, or with `last` the final one. With `reverse` it reads from the end.
+    With `carry` it maps `(x, h)` to `(y, h)`, so a sequence can be run in pieces; `None` for `h`
+    means zeros.
+
+    Example:
+        >>> init, apply = jc.rnn(4, carry=True)
+        >>> x = jnp.ones((2, 5, 3))
+        >>> (y, h), _ = apply(*init(jax.random.key(0), (x, None)), (x, None), jc.eval_mode())
+        >>> y.shape, h.shape
+        ((2, 5, 4), (2, 4))
+    """
+
+    def cell(given: Array, recalled: Array, carry: tuple[Array, ...]) -> tuple[Array]:
+        return (activation(given + recalled),)
+
+    weights = _weights(features, 1, use_bias, kernel_init, bias_init)
+    return _recurrent(cell, weights, 1, last, reverse, carry)
+
+
+@factory
+def lstm(
+    features: int,
+    *,
+    last: bool = False,
+    reverse: bool = False,
+    carry: bool = False,
+    use_bias: bool = True,
+    kernel_init: Initializer = lecun_uniform,
+    bias_init: Initializer = zeros,
+) -> Layer:
+    """Long short-term memory. The settings are `rnn`'s, and the carry is `(h, c)`.
+
+    Params: `kernel`, `recurrent_kernel` and `bias`, for the input, forget, cell and output gates.
+    """
+
+    def cell(given: Array, recalled: Array, carry: tuple[Array, ...]) -> tuple[Array, Array]:
+        admit, keep, candidate, show = jnp.split(given + recalled, 4, -1)
+        memory = sigmoid(keep) * carry[1] + sigmoid(admit) * jnp.tanh(candidate)
+        return sigmoid(show) * jnp.tanh(memory), memory
+
+    weights = _weights(features, 4, use_bias, kernel_init, bias_init)
+    return _recurrent(cell, weights, 2, last, reverse, carry)
+
+
+@factory
+def gru(
+    features: int,
+    *,
+    last: bool = False,
+    reverse: bool = False,
+    carry: bool = False,
+    use_bias: bool = True,
+    kernel_init: Initializer = lecun_uniform,
+    bias_init: Initializer = zeros,
+) -> Layer:
+    """A gated recurrent unit. The settings are `rnn`'s.
+
+    Params: `kernel`, `recurrent_kernel`, `bias` and `recurrent_bias`, for the reset, update and
+    candidate gates.
+    """
+
+    def cell(given: Array, recalled: Array, carry: tuple[Array, ...]) -> tuple[Array]:
+        now, before = jnp.split(given, 3, -1), jnp.split(recalled, 3, -1)
+        reset, keep = sigmoid(now[0] + before[0]), sigmoid(now[1] + before[1])
+        candidate = jnp.tanh(now[2] + reset * before[2])
+        return (candidate + keep * (carry[0] - candidate),)
+
+    common = _weights(features, 3, use_bias, kernel_init, bias_init)
+    second = {"recurrent_bias": Weight((3 * features,), bias_init)} if use_bias else {}
+    return _recurrent(cell, lambda shape: common(shape) | second, 1, last, reverse, carry)
+
+
+def _weights(
+    features: int, gates: int, use_bias: bool, kernel_init: Initializer, bias_init: Initializer
+) -> Callable[[Shape], dict[str, Weight]]:
+    width = gates * require_int("features", features)
+
+    def weights(shape: Shape) -> dict[str, Weight]:
+        if len(shape) != 3:
+            raise LayerError(f"needs input (batch, time, features), but got {shape}.")
+        return {
+            "kernel": Weight((shape[-1], width), kernel_init),
+            "recurrent_kernel": Weight((features, width), kernel_init),
+            **bias_weight(width, use_bias, bias_init),
+        }
+
+    return weights
+
+
+def _recurrent(
+    cell: Cell,
+    weights: Callable[[Shape], dict[str, Weight]],
+    parts: int,
+    last: bool,
+    reverse: bool,
+    carries: bool,
+) -> Layer:
+    """A layer that scans `cell`, whose carry has `parts` arrays."""
+
+    def unpack(x: PyTree) -> tuple[Array, PyTree]:
+        if carries and not (isinstance(x, tuple | list) and len(x) == 2):
+            raise LayerError(f"needs (x, carry), where carry may be None, but got {describe(x)}.")
+        return (require_float(x[0]), x[1]) if carries else (require_float(x), None)
+
+    def apply(params: Params, state: State, inputs: PyTree, mode: Mode) -> tuple[PyTree, State]:
+        x, given = unpack(inputs)
+        require_match("params", params, weights(x.shape), x.shape)
+        require_only("state", state, ())
+        x = jnp.asarray(x)
+        recurrent = jnp.asarray(params["recurrent_kernel"], x.dtype)
+        start = _start(given, parts, jnp.zeros_like(widen(x), shape=(x.shape[0], len(recurrent))))
+
+        def step(carry: tuple[Array, ...], given: Array) -> tuple[tuple[Array, ...], Array]:
+            recalled = matmul(carry[0].astype(x.dtype), recurrent)
+            if "recurrent_bias" in params:
+                recalled = add_bias({"bias": params["recurrent_bias"]}, recalled)
+            carry = cell(widen(given), widen(recalled), carry)
+            return carry, carry[0].astype(x.dtype)
+
+        # The input's share of every step is one large matmul, outside the loop.
+        projected = add_bias(params, matmul(x.swapaxes(0, 1), params["kernel"]))
+        end, hidden = lax.scan(step, start, projected, reverse=reverse)
+        y = end[0].astype(x.dtype) if last else hidden.swapaxes(0, 1)
+        return ((y, end if parts > 1 else end[0]) if carries else y), {}
+
+    def init(key: Array, inputs: PyTree) -> tuple[Params, State]:
+        return draw(key, weights(unpack(inputs)[0].shape)), {}
+
+    shapes = probes((1, 1, 1))
+    return Layer(init, apply, probes=tuple((s, None) for s in shapes) if carries else shapes)
+
+
+def _start(given: PyTree, parts: int, blank: Array) -> tuple[Array, ...]:
+    """The first carry. It stays in float32, so that a long sequence does not gather rounding."""
+    if given is None:
+        return (blank,) * parts
+    arrays = jax.tree.leaves(given)
+    if [array.shape for array in arrays] != [blank.shape] * parts:
+        needed = (blank.shape,) * parts if parts > 1 else blank.shape
+        raise LayerError(f"needs a carry of {needed}, or None, but got {describe(given)}.")
+    return tuple(jnp.asarray(array, blank.dtype) for array in arrays)

@@ -1,0 +1,1 @@
+"""The training loop, losses, sweeps, checkpoints and devices."""

@@ -1,0 +1,96 @@
+"""Mistakes that would otherwise train, or score, without complaint."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcnn.core.layer import Layer
+from jaxcnn.core.paths import walk
+from jaxcnn.core.shapes import PyTree
+from jaxcnn.training import losses
+from jaxcnn.training.feeds import Feed
+from jaxcnn.training.objective import SIGMOID_LOSSES, SOFTMAX_LOSSES, Objective, bare
+from jaxcnn.training.step import Batch
+
+_MOVERS = ("random_flip", "random_crop", "random_affine")
+_ROWS_AT_ONCE = 4096
+
+
+def check_layout(model: Layer, x: PyTree) -> None:
+    """Refuse images that look like `(N, C, H, W)` for a model whose first window is 2-D."""
+    shape = getattr(x, "shape", ())
+    if len(shape) != 4 or shape[1] not in (1, 3) or min(shape[2:]) <= 4:
+        return
+    for _, layer in walk(model):
+        settings = layer.core.settings
+        if layer.core.kind in ("elementwise", "layer", "reshape", "dense"):
+            return  # It may put the axes right itself.
+        if "kernel_size" in settings or "window" in settings:
+            raise ValueError(
+                f"The images {shape} look channels-first, but jaxcnn takes (batch, height, width, "
+                f"channels). Transpose them: x.transpose(0, 2, 3, 1). If they really are "
+                f"{shape[1]} high, begin the model with jc.reshape({shape[1:]})."
+            )
+
+
+def check_head(model: Layer, objective: Objective) -> None:
+    """Refuse a model that ends in probabilities before a loss that takes logits."""
+    if bare(objective.loss) not in SOFTMAX_LOSSES + SIGMOID_LOSSES:
+        return
+    last = model.core
+    while last.kind == "serial":
+        layers = [c.core for c in last.children.values() if c.kind not in ("cast", "identity")]
+        if not layers:
+            return
+        last = layers[-1]
+    final = last.settings.get("activation") or last.settings.get("fn") or last
+    name = final.kind if isinstance(final, Layer) else getattr(final, "__name__", "")
+    if name in ("softmax", "sigmoid"):
+        raise ValueError(
+            f"The model ends in {name}, but the loss takes logits and applies that itself. Remove "
+            f"the {name}; for probabilities, use jax.nn.{name}(jc.predict(...))."
+        )
+
+
+def check_masks_move(model: Layer, targets: PyTree) -> None:
+    """Refuse a model that moves its images when the targets are per pixel."""
+    if any(len(leaf.shape) >= 3 for leaf in jax.tree.leaves(targets)):
+        for path, layer in walk(model):
+            if layer.kind in _MOVERS:
+                raise ValueError(
+                    f"The {layer.kind} at {path!r} would move the images but not their per-pixel "
+                    f"targets. Take it out of the model and pass "
+                    f"augment=jc.augment.together(jc.{layer.kind}(...))."
+                )
+
+
+def check_values(
+    feed: Feed, objective: Objective, outputs: PyTree, *, targets: bool = True
+) -> None:
+    """Refuse inputs that are not finite and, with `targets`, ones that a known loss cannot take."""
+    scores = [bare(fn) for _, fn in objective.scores] if targets else []
+
+    def check(batch: Batch) -> None:
+        x, y = batch
+        _require_finite("inputs", x)
+        if losses.accuracy in scores or losses.cross_entropy in scores:
+            losses.check_classes(outputs, y)
+        elif losses.binary_accuracy in scores and hasattr(y, "min"):
+            if not 0 <= y.min() <= y.max() <= 1:
+                raise ValueError(
+                    f"Binary targets must be from 0 to 1, but span {y.min()} to {y.max()}."
+                )
+        elif losses.squared_error in scores or losses.absolute_error in scores:
+            _require_finite("targets", y)
+
+    feed.check(check)
+
+
+def _require_finite(name: str, data: Any) -> None:
+    for leaf in jax.tree.leaves(data):
+        for start in range(0, len(leaf) if leaf.dtype.kind in "fV" else 0, _ROWS_AT_ONCE):
+            finite = np.isfinite(leaf[start : start + _ROWS_AT_ONCE])
+            if not finite.all():
+                sample = start + np.argwhere(~finite)[0, 0]
+                raise ValueError(f"The {name} hold NaN or infinity, first in sample {sample}.")
