@@ -1,6 +1,9 @@
 """Convolutional networks for JAX, as pure `init`/`apply` pairs."""
 
-from jaxcnn import data
+from jaxcnn import data, models
+from jaxcnn.analysis import plot
+from jaxcnn.analysis.attribution import grad_cam, saliency
+from jaxcnn.analysis.benchmark import benchmark
 from jaxcnn.analysis.probe import activations
 from jaxcnn.analysis.summary import summary
 from jaxcnn.core.combinators import parallel, residual, serial
@@ -27,6 +30,13 @@ from jaxcnn.layers.activations import (
     tanh,
     threshold_relu,
 )
+from jaxcnn.layers.augmentation import (
+    color_jitter,
+    random_affine,
+    random_crop,
+    random_erase,
+    random_flip,
+)
 from jaxcnn.layers.conv import conv, conv_transpose, depthwise_conv
 from jaxcnn.layers.dense import dense
 from jaxcnn.layers.dropout import channel_dropout, drop_path, dropout
@@ -42,12 +52,16 @@ from jaxcnn.layers.recurrent import gru, lstm, rnn
 from jaxcnn.layers.scaling import cast, normalize, rescale
 from jaxcnn.layers.shaping import flatten, identity, pad, reshape, select, upsample
 from jaxcnn.layers.structured import btt_dense, low_rank_dense, monarch_dense, scale_by_structure
-from jaxcnn.training import losses
-from jaxcnn.training.fit import DivergenceError, fit
+from jaxcnn.training import augment, losses
+from jaxcnn.training.export import export
+from jaxcnn.training.fit import fit
 from jaxcnn.training.inference import evaluate, predict
-from jaxcnn.training.run import Run
+from jaxcnn.training.results import Sweep
+from jaxcnn.training.run import DivergenceError, Run
 from jaxcnn.training.saving import load, save
+from jaxcnn.training.search import choice, grid, log_uniform, random_search, uniform
 from jaxcnn.training.step import TrainState, trainer
+from jaxcnn.training.sweep import sweep
 
 __version__ = "0.1.0"
 
@@ -57,14 +71,19 @@ __all__ = [
     "LayerError",
     "Mode",
     "Run",
+    "Sweep",
     "TrainState",
     "activations",
     "adaptive_avg_pool",
+    "augment",
     "avg_pool",
     "batch_norm",
+    "benchmark",
     "btt_dense",
     "cast",
     "channel_dropout",
+    "choice",
+    "color_jitter",
     "conv",
     "conv_transpose",
     "data",
@@ -76,12 +95,15 @@ __all__ = [
     "elu",
     "eval_mode",
     "evaluate",
+    "export",
     "fit",
     "flatten",
     "frozen",
     "gelu",
     "global_avg_pool",
     "global_max_pool",
+    "grad_cam",
+    "grid",
     "group_norm",
     "gru",
     "hard_sigmoid",
@@ -93,16 +115,24 @@ __all__ = [
     "leaky_relu",
     "load",
     "log_softmax",
+    "log_uniform",
     "losses",
     "low_rank_dense",
     "lstm",
     "max_pool",
+    "models",
     "monarch_dense",
     "normalize",
     "pad",
     "parallel",
+    "plot",
     "predict",
     "prelu",
+    "random_affine",
+    "random_crop",
+    "random_erase",
+    "random_flip",
+    "random_search",
     "relu",
     "relu6",
     "remat",
@@ -111,6 +141,7 @@ __all__ = [
     "reshape",
     "residual",
     "rnn",
+    "saliency",
     "save",
     "scale_by_structure",
     "select",
@@ -121,10 +152,12 @@ __all__ = [
     "softmax",
     "stateless",
     "summary",
+    "sweep",
     "tanh",
     "threshold_relu",
     "train_mode",
     "trainer",
     "transfer",
+    "uniform",
     "upsample",
 ]

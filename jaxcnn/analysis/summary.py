@@ -19,6 +19,7 @@ from jaxcnn.core.tables import format_table
 class Row(NamedTuple):
     path: str
     kind: str
+    input: PyTree
     output: PyTree
     params: int
     flops: int
@@ -87,7 +88,7 @@ def summary(model: Layer, x: PyTree) -> Summary:
         trees = init_shapes(layer, calls[path][0][0])
         traces = (jax.make_jaxpr(layer.apply)(*trees, given, _mode()) for given, _ in calls[path])
         flops = sum(count_flops(trace.jaxpr) for trace in traces)
-        return Row(path, layer.core.kind, calls[path][0][1], _size(trees[0]), flops, fields[path])
+        return Row(path, layer.core.kind, *calls[path][0], _size(trees[0]), flops, fields[path])
 
     return Summary([row(*leaf) for leaf in leaves.items()], output, _size(params))
 

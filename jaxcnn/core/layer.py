@@ -14,6 +14,7 @@ from jax import Array
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.mode import Mode, as_key, eval_mode
 from jaxcnn.core.printing import format_arguments, format_call, format_value
+from jaxcnn.core.settings import require_flag
 from jaxcnn.core.shapes import PyTree, abstract, describe
 
 Params = dict[str, Any]
@@ -88,10 +89,13 @@ def factory(build: Callable[P, Layer]) -> Callable[P, Layer]:
     def recorded(*args: P.args, **kwargs: P.kwargs) -> Layer:
         try:
             built = build(*args, **kwargs)
+            bound = signature.bind(*args, **kwargs)
+            for name, value in bound.arguments.items():
+                if isinstance(signature.parameters[name].default, bool):
+                    require_flag(name, value)
         except LayerError as error:
             error.layer = error.layer or build.__name__
             raise
-        bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
         arguments = functools.partial(format_arguments, signature, bound.arguments)
         return replace(built, kind=build.__name__, settings=bound.arguments, arguments=arguments)

@@ -33,6 +33,13 @@ def format_arguments(signature: inspect.Signature, settings: Mapping[str, Any]) 
     return arguments
 
 
+def format_setting(value: Any) -> str:
+    """A value for a table or a label: short, and on one line."""
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return value if isinstance(value, str) else " ".join(format_value(value).split())[:40]
+
+
 def format_value(value: Any) -> str:
     if isinstance(value, jax.core.Tracer):
         return "<traced>"
@@ -41,8 +48,10 @@ def format_value(value: Any) -> str:
     if isinstance(value, functools.partial):
         named = [f"{name}={format_value(v)}" for name, v in value.keywords.items()]
         return format_call("partial", [*map(format_value, (value.func, *value.args)), *named])
-    if isinstance(value, type | np.dtype):
+    if isinstance(value, np.dtype) or (isinstance(value, type) and hasattr(value, "dtype")):
         return repr(np.dtype(value).name)
+    if isinstance(value, tuple | list) and any(map(callable, value)):
+        return f"({', '.join(map(format_value, value))},)"
     if callable(value):
         name = getattr(value, "__name__", type(value).__name__)
         maker = getattr(jax.nn.initializers, getattr(value, "__qualname__", "").split(".")[0], None)

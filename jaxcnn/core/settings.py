@@ -39,6 +39,11 @@ def require_number(
     raise LayerError(f"{name} must be {needed}, but got {value!r}.")
 
 
+def require_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise LayerError(f"{name} must be True or False, but got {value!r}.")
+
+
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         raise LayerError(f"{name} must be one of {list(choices)}, but got {value!r}.")

@@ -12,6 +12,7 @@ from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import WRONG_TREE, Layer, Params, State, require_only
 from jaxcnn.core.mode import Mode, fold
 from jaxcnn.core.shapes import PyTree, describe
+from jaxcnn.layers.sharding import keep_batch_sharding
 
 Shape = tuple[int, ...]
 Initializer = Callable[..., Array]
@@ -31,30 +32,33 @@ class Weight(NamedTuple):
 Weights = Callable[[Shape], dict[str, Weight]]
 
 
-def plain(fn: Callable[[PyTree, Mode], PyTree]) -> Layer:
-    """A layer with no params and no state."""
+def plain(fn: Callable[[PyTree, Mode], PyTree], *, by_sample: bool = False) -> Layer:
+    """A layer with no params and no state. `by_sample` says that it keeps the batch axis."""
 
     def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
         require_only("params", params, ())
         require_only("state", state, ())
         return fn(x, mode), {}
 
-    return Layer(lambda key, x: ({}, {}), apply, probes=())
+    return Layer(
+        lambda key, x: ({}, {}), keep_batch_sharding(apply) if by_sample else apply, probes=()
+    )
 
 
 def on_array(fn: Callable[[Array], Array]) -> Layer:
     """A plain layer that maps one array to another, the same in both modes."""
-    return plain(lambda x, mode: fn(jnp.asarray(require_array(x))))
+    return plain(lambda x, mode: fn(jnp.asarray(require_array(x))), by_sample=True)
 
 
-def random(fn: Callable[[Array, Array], Array]) -> Layer:
-    """A plain layer that is `fn(key, x)` in training and the identity otherwise."""
+def random(fn: Callable[[Array, Array], Array], check: Callable[[Array], object]) -> Layer:
+    """A plain layer that is `fn(key, x)` in training and the identity otherwise; both `check` `x`."""
 
     def maybe(x: PyTree, mode: Mode) -> Array:
         x = jnp.asarray(require_array(x))
+        check(x)
         return fn(mode.require_key(), x) if mode.training else x
 
-    return plain(maybe)
+    return plain(maybe, by_sample=True)
 
 
 def weighted(
@@ -85,7 +89,7 @@ def stateful(
         require_match("state", state, statistics(x.shape), x.shape)
         return forward(params, state, x, mode)
 
-    return Layer(init, apply, probes=probes(least))
+    return Layer(init, keep_batch_sharding(apply), probes=probes(least))
 
 
 def probes(least: Shape) -> tuple[Shape, Shape]:

@@ -46,10 +46,10 @@ def _masking(rate: ArrayLike, mask_shape: Callable[[Shape], Shape]) -> Layer:
     require_number("rate", rate, 0, 1)
 
     def drop(key: Array, x: Array) -> Array:
-        keep = keep_mask(key, rate, mask_shape(require_float(x).shape))
+        keep = keep_mask(key, rate, mask_shape(x.shape))
         kept = 1 - jnp.asarray(rate, widen(x).dtype)
         # At rate 1 nothing is kept, but a division by zero would still reach the gradient.
         gain = 1 / jnp.where(kept > 0, kept, 1)
         return jnp.where(keep, widen(x) * gain, 0).astype(x.dtype)
 
-    return random(drop)
+    return random(drop, check=lambda x: mask_shape(require_float(x).shape))

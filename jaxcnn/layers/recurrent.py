@@ -27,6 +27,7 @@ from jaxcnn.layers.base import (
     zeros,
 )
 from jaxcnn.layers.dense import matmul
+from jaxcnn.layers.sharding import keep_batch_sharding
 
 #: `cell(from the input, from the hidden state, carry)` gives the next carry, hidden state first.
 Cell = Callable[[Array, Array, tuple[Array, ...]], tuple[Array, ...]]
@@ -175,7 +176,11 @@ def _recurrent(
         return draw(key, weights(unpack(inputs)[0].shape)), {}
 
     shapes = probes((1, 1, 1))
-    return Layer(init, apply, probes=tuple((s, None) for s in shapes) if carries else shapes)
+    return Layer(
+        init,
+        keep_batch_sharding(apply),
+        probes=tuple((s, None) for s in shapes) if carries else shapes,
+    )
 
 
 def _start(given: PyTree, parts: int, blank: Array) -> tuple[Array, ...]:

@@ -41,16 +41,16 @@ def fingerprint(trainer: Trainer, train: Feed, validation: Feed | None, run: Run
 class Checkpoints:
     """The folder of one `fit` or `sweep`. Without a folder it does nothing."""
 
-    def __init__(self, folder: PathLike | None, resume: bool, leads: bool) -> None:
+    def __init__(self, folder: PathLike | None, resume: bool, leads: bool, epochs: int) -> None:
         self.folder, self.leads = None if folder is None else Path(folder), leads
+        self.epochs = epochs
         self.fingerprints: dict[Run, tuple[int, Fingerprint]] = {}
         if self.folder is None:
             if resume:
                 raise ValueError("resume=True needs the run's folder: checkpoint=path.")
             return
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.found = sorted(self.folder.glob("run-*.safetensors"))
-        if self.found and not resume:
+        if any(self.folder.glob("run-*.safetensors")) and not resume:
             raise FileExistsError(
                 f"{folder} already holds a run. Pass resume=True to continue it, or use another folder."
             )
@@ -68,12 +68,20 @@ class Checkpoints:
         try:
             saved, history = dict(details["fingerprint"]), _history(details["history"])
             best, diverged_at = details["best_epoch"], details["diverged_at"]
-            stopped = details["stopped"]
+            stopped, finished = details["stopped"], len(history.get("loss", ()))
             if not all(isinstance(n, int | None) for n in (best, diverged_at)):
                 raise TypeError(best, diverged_at)
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            if not (saved and (finished or diverged_at) and (best is None or 0 < best <= finished)):
+                raise ValueError(best, finished)
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise ValueError(f"{path} is damaged, or is not a checkpoint.") from error
-        for name, then in saved.items():
+        if finished > self.epochs:
+            raise ValueError(
+                f"Cannot resume from {path}, which has had {finished} epochs, more than the "
+                f"{self.epochs} asked for. epochs counts from the start of the run."
+            )
+        # The search space comes first: where it differs, it explains all the rest.
+        for name, then in sorted(saved.items(), key=lambda fact: fact[0] != "search space"):
             if facts.get(name) != then:
                 raise ValueError(
                     f"Cannot resume from {path}, which is another run: its {name} was "

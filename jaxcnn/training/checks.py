@@ -8,12 +8,12 @@ import numpy as np
 from jaxcnn.core.layer import Layer
 from jaxcnn.core.paths import walk
 from jaxcnn.core.shapes import PyTree
+from jaxcnn.layers.augmentation import MOVERS
 from jaxcnn.training import losses
 from jaxcnn.training.feeds import Feed
 from jaxcnn.training.objective import SIGMOID_LOSSES, SOFTMAX_LOSSES, Objective, bare
 from jaxcnn.training.step import Batch
 
-_MOVERS = ("random_flip", "random_crop", "random_affine")
 _ROWS_AT_ONCE = 4096
 
 
@@ -57,7 +57,7 @@ def check_masks_move(model: Layer, targets: PyTree) -> None:
     """Refuse a model that moves its images when the targets are per pixel."""
     if any(len(leaf.shape) >= 3 for leaf in jax.tree.leaves(targets)):
         for path, layer in walk(model):
-            if layer.kind in _MOVERS:
+            if layer.kind in MOVERS:
                 raise ValueError(
                     f"The {layer.kind} at {path!r} would move the images but not their per-pixel "
                     f"targets. Take it out of the model and pass "

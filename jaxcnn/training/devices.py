@@ -16,7 +16,7 @@ class Devices:
     """One or more devices. With several processes, each must hold the same data and key."""
 
     def __init__(self, devices: Sequence[Any] | None) -> None:
-        chosen = jax.devices() if devices is None else devices
+        chosen = _default_devices() if devices is None else devices
         if not (
             isinstance(chosen, Sequence)
             and chosen
@@ -63,3 +63,9 @@ class Devices:
         """The bytes that one accelerator offers; `None` for a CPU."""
         local = next(d for d in self.mesh.devices if d.process_index == jax.process_index())
         return (local.memory_stats() or {}).get("bytes_limit")
+
+
+def _default_devices() -> Sequence[Any]:
+    """All devices, unless `jax.default_device` names one, or a platform."""
+    named = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return [named] if isinstance(named, jax.Device) else jax.devices(named)

@@ -42,6 +42,9 @@ class Arrays:
         mapped = any(isinstance(leaf, np.memmap) for leaf in jax.tree.leaves(self.data))
         self.resident = not mapped and _bytes(self.data) <= RESIDENT_BYTES
 
+    def rebatched(self, batch_size: int) -> "Arrays":
+        return Arrays(self.data, batch_size)
+
     def check(self, check: Check) -> None:
         """Run `check` on all the data now."""
         check(self.data)
@@ -73,13 +76,15 @@ class Stream:
     resident = False
     size = None
 
-    def __init__(self, source: Iterable[Any], split: Callable[[Any], Batch], passes: int) -> None:
+    def __init__(
+        self, source: Iterable[Any], split: Callable[[Any], Batch], passes: int, requested: int
+    ) -> None:
         if passes > 1 and isinstance(source, Iterator):
             raise ValueError(
-                "The data is a generator or an iterator, which would be empty in the second epoch. "
+                "The data is a generator or an iterator, which would be empty in the second epoch or trial. "
                 "Pass something that can be iterated again, such as a list or a DataLoader."
             )
-        self.source, self.split = source, split
+        self.source, self.split, self.requested = source, split, requested
         self.checks: list[Check] = []
         self.steps = len(source) if _has_length(source) else None  # type: ignore[arg-type]
         opened = iter(source)
@@ -89,6 +94,11 @@ class Stream:
         self.example = _as_arrays(split(first[0]))
         self.batch_size = count(self.example)
         self._opened: Iterator[Any] | None = itertools.chain(first, opened)
+
+    def rebatched(self, batch_size: int) -> "Stream":
+        if batch_size != self.requested:
+            raise ValueError("A stream keeps its own batches, so batch_size cannot be swept.")
+        return self
 
     def check(self, check: Check) -> None:
         """Run `check` on the first batch now, and on each batch as it comes."""
@@ -143,7 +153,7 @@ def open_feed(data: Any, batch_size: int, passes: int = 1) -> Feed:
             f"The data must be a tuple (inputs, targets), such as jc.data.digits().train, or an "
             f"iterable of such batches, but got a {type(data).__name__}."
         )
-    return Stream(data, _as_pair, passes)
+    return Stream(data, _as_pair, passes, batch_size)
 
 
 def open_inputs(inputs: Any, batch_size: int) -> Feed:
@@ -161,7 +171,7 @@ def open_inputs(inputs: Any, batch_size: int) -> Feed:
             return batch["image"], None
         return batch[0] if isinstance(batch, tuple | list) else batch, None
 
-    return Stream(inputs, split, 1)
+    return Stream(inputs, split, 1, batch_size)
 
 
 def count(data: PyTree) -> int:

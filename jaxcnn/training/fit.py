@@ -20,16 +20,8 @@ from jaxcnn.training.losses import cross_entropy
 from jaxcnn.training.objective import Metrics, Score
 from jaxcnn.training.programs import Programs
 from jaxcnn.training.progress import Bar, open_console
-from jaxcnn.training.run import Monitor, Patience, Run
+from jaxcnn.training.run import DivergenceError, Monitor, Patience, Run
 from jaxcnn.training.step import Augment, trainer
-
-
-class DivergenceError(FloatingPointError):
-    """Training left the floats. `run` is as it stood after the last finished epoch."""
-
-    def __init__(self, message: str, run: Run | None = None) -> None:
-        super().__init__(message)
-        self.run = run
 
 
 def fit(
@@ -107,7 +99,7 @@ def fit(
     stopping = _early_stopping(patience, monitor, maximize, names)
     example, shapes = prepare(recipe, train, held_out, weights)
 
-    saved = Checkpoints(checkpoint, resume, place.leads)
+    saved = Checkpoints(checkpoint, resume, place.leads, epochs)
     facts = fingerprint(recipe, train, held_out, run)
     facts |= {"search space": "none", "early stopping": str(stopping and stopping.monitor.name)}
     saved.restore(0, run, shapes, facts)

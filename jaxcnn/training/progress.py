@@ -1,13 +1,20 @@
-"""The progress bar of `fit`."""
+"""The progress bar of `fit`, and the live table of `sweep`."""
 
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
+from rich.console import Console, Group
+from rich.live import Live
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
 
+from jaxcnn.core.tables import make_table
 from jaxcnn.training.run import Run
+
+_ROWS = 10
+_SECONDS_BETWEEN_TABLES = 0.5
 
 
 def open_console(verbose: bool | None, leads: bool) -> Console:
@@ -57,3 +64,28 @@ class Bar:
         seconds, self.last = time.perf_counter() - self.last, time.perf_counter()
         text = f"loss {loss:.4f}  {samples / seconds:,.0f} images/s"
         self.progress.update(self.task, advance=steps, description=text, refresh=True)
+
+
+@contextmanager
+def live_table(
+    console: Console, table: Callable[[int], tuple[list[str], list[list[str]]]]
+) -> Iterator[Callable[[str], None]]:
+    """Show the top of `table`. The function that this yields redraws it, under a caption."""
+    drawn = -math.inf
+
+    def show(caption: str) -> None:
+        nonlocal drawn
+        if not console.quiet and time.perf_counter() - drawn > _SECONDS_BETWEEN_TABLES:
+            live.update(Group(make_table(*table(_ROWS), left=0), Text(caption)), refresh=True)
+            drawn = time.perf_counter()
+
+    with Live(
+        console=console,
+        auto_refresh=False,
+        redirect_stdout=not console.quiet,
+        redirect_stderr=not console.quiet,
+    ) as live:
+        show("compiling")
+        yield show
+        drawn = -math.inf
+        show("")

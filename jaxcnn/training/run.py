@@ -108,6 +108,14 @@ class Run:
         return f"Run({', '.join([*config, self.status, f'epoch {self.epoch}', *scores])})"
 
 
+class DivergenceError(FloatingPointError):
+    """Training left the floats. From `fit`, `run` is as it stood after the last finished epoch."""
+
+    def __init__(self, message: str, run: Run | None = None) -> None:
+        super().__init__(message)
+        self.run = run
+
+
 @dataclass(frozen=True)
 class Patience:
     """Early stopping: keep the best epoch, and stop after `epochs` more that do not beat it."""

@@ -138,6 +138,11 @@ def trainer(
             f"Expected an optax optimizer, such as optax.adam(1e-3), but got "
             f"{format_value(optimizer):.60}."
         )
+    if "lookahead" in getattr(optimizer.init, "__qualname__", ""):
+        raise TypeError(
+            "optax.lookahead keeps two sets of params in a container of its own, which no model "
+            "takes. Use ema= to average weights, or write the loop yourself."
+        )
     if augment is not None and not callable(augment):
         raise TypeError(
             "augment must be a function of (key, x, y). Random layers go in the model itself."

@@ -35,9 +35,6 @@ def conv_transpose(y: Array, w: Array, window: Window, groups: int = 1) -> Array
 
 
 def _bind(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
-    if jax.typeof(a).sharding.mesh.explicit_axes:
-        # Shardings are part of the types here, and JAX's own operations know how to carry them.
-        return xla.ALGORITHMS[direction](a, b, conv)
     # Under `shard_map` both operands must vary over the same devices; the transpose of this cast
     # is what sums a kernel's gradient over them.
     a, b = _vary_like(a, b), _vary_like(b, a)

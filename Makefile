@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint docs
+
+demo: $(VENV)/.has-data
+	$(BIN)/python examples/train.py digits
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(VENV)/.has-docs
+	$(BIN)/pdoc jaxcnn jaxcnn.data jaxcnn.models jaxcnn.training.losses jaxcnn.training.augment \
+		jaxcnn.analysis.plot --docformat google --output-directory site
+
+# Installs the package with one of its extras.
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PIP_ARGS)
+	@touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)

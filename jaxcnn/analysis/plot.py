@@ -1,0 +1,211 @@
+"""Plots. Each returns a matplotlib figure, made without pyplot: save it, or show it in a notebook."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxcnn import extras
+from jaxcnn.core.printing import format_setting
+from jaxcnn.training.losses import check_classes
+from jaxcnn.training.results import Sweep
+from jaxcnn.training.run import Run
+
+Figure = Any
+Names = Sequence[str] | None
+
+_NAMED_TRIALS = 5
+
+
+def curves(result: Run | Sweep) -> Figure:
+    """A run's scores by epoch, or a sweep's monitor by epoch with its best trials named."""
+    if isinstance(result, Sweep):
+        figure, (axes,) = _panels(1, (7.5, 4))
+        for rank, trial in reversed(list(enumerate(result.ranking))):
+            named = rank < _NAMED_TRIALS and trial.status != "diverged"
+            label = _text(", ".join(f"{k}={format_setting(v)}" for k, v in trial.config.items()))
+            style = {"color": f"C{rank}", "label": f" {label}"} if named else {"color": "0.8"}
+            _line(axes, trial.history.get(result.monitor.name, []), **style)
+        axes.set_ylabel(_text(result.monitor.name))
+        figure.legend(loc="outside right upper", fontsize=8, frameon=False, reverse=True)
+        return figure
+    if not isinstance(result, Run):
+        raise TypeError(
+            f"curves takes the result of fit or sweep, but got a {type(result).__name__}."
+        )
+    names = [name for name in result.history if not name.startswith("val_")]
+    figure, panels = _panels(len(names), (4, 3))
+    for axes, name in zip(panels, names, strict=True):
+        _line(axes, result.history[name], label="training")
+        if f"val_{name}" in result.history:
+            _line(axes, result.history[f"val_{name}"], label="validation")
+        axes.set_ylabel(_text(name))
+        axes.legend(frameon=False)
+    return figure
+
+
+def scores(found: Sweep) -> Figure:
+    """A sweep's monitor against each setting. Trials that halving stopped are hollow."""
+    trials = [trial for trial in found.trials if trial.status != "diverged"]
+    names = list(dict.fromkeys(name for trial in found.trials for name in trial.config))
+    figure, panels = _panels(len(names), (3.4, 3))
+    for axes, name in zip(panels, names, strict=True):
+        having = [trial for trial in trials if name in trial.config]
+        values = [trial.config[name] for trial in having]
+        if not all(
+            isinstance(value, int | float) and not isinstance(value, bool) for value in values
+        ):
+            values = [_text(format_setting(value)) for value in values]
+        elif values and min(values) > 0 and max(values) >= 20 * min(values):
+            axes.set_xscale("log")
+        faces = ["none" if trial in found.dropped else "C0" for trial in having]
+        results = [trial.scores[found.monitor.name] for trial in having]
+        axes.scatter(values, results, facecolors=faces, edgecolors="C0")
+        axes.set(xlabel=_text(name), ylabel=_text(found.monitor.name))
+    return figure
+
+
+def filters(kernel: ArrayLike, most: int = 64) -> Figure:
+    """A 2-D convolution's filters: in colour for three inputs, and else averaged over inputs."""
+    weights = _array("kernel", kernel, 4, "(height, width, in, out)")
+    tiles = np.moveaxis(weights, -1, 0)[:most]
+    tiles = tiles if tiles.shape[-1] == 3 else tiles.mean(-1, keepdims=True)
+    peaks = np.abs(tiles).max((1, 2, 3), keepdims=True)
+    return _gallery(0.5 + tiles / np.where(peaks > 0, 2 * peaks, 1), 0.7)[0]
+
+
+def feature_maps(maps: ArrayLike, most: int = 32) -> Figure:
+    """The channels of one sample's activations `(height, width, channels)`, each on its own scale."""
+    channels = np.moveaxis(
+        _array("maps", maps, 3, "(height, width, channels) of one sample"), -1, 0
+    )
+    return _gallery(
+        [_pixels(channel[..., None], stretch=True) for channel in channels[:most]], 1.0
+    )[0]
+
+
+def overlay(images: ArrayLike, heat: ArrayLike, titles: Names = None) -> Figure:
+    """Images under their Grad-CAM or saliency maps, which are stretched to cover them."""
+    pictures, maps = _images(images), _array("heat", heat, 3, "(N, height, width)")
+    _require_count(pictures, heat=maps, titles=titles)
+    figure, panels = _gallery([_pixels(picture) for picture in pictures], 1.9, titles)
+    for axes, one in zip(panels, maps, strict=True):
+        extent = axes.images[0].get_extent()
+        axes.imshow(one, "jet", alpha=0.4, vmin=0, extent=extent, interpolation="bilinear")
+    return figure
+
+
+def confusion_matrix(outputs: ArrayLike, labels: ArrayLike, classes: Names = None) -> Figure:
+    """How often each true class is given each predicted one. Colour is the share of the row."""
+    logits, truth, names = _judged(outputs, labels, classes)
+    counts = np.zeros((len(names), len(names)), int)
+    np.add.at(counts, (truth, logits.argmax(-1)), 1)
+    shares = counts / np.maximum(1, counts.sum(1, keepdims=True))
+    figure, (axes,) = _panels(1, (min(12, 2.5 + 0.38 * len(names)),) * 2)
+    axes.imshow(shares, "Blues", vmin=0, vmax=1)
+    axes.set(xlabel="predicted", ylabel="true")
+    if len(names) <= 40:
+        axes.set_xticks(range(len(names)), map(_text, names), rotation=45, ha="right")
+        axes.set_yticks(range(len(names)), map(_text, names))
+        for row, column in np.argwhere(counts):
+            color = "white" if shares[row, column] > 0.5 else "black"
+            axes.text(
+                column, row, counts[row, column], ha="center", va="center", color=color, size=8
+            )
+    return figure
+
+
+def mistakes(
+    images: ArrayLike, outputs: ArrayLike, labels: ArrayLike, classes: Names = None, most: int = 16
+) -> Figure:
+    """The wrongly classified images whose true class got the least probability."""
+    pictures, (logits, truth, names) = _images(images), _judged(outputs, labels, classes)
+    _require_count(pictures, labels=truth)
+    odds = np.exp(logits - logits.max(-1, keepdims=True))
+    odds /= odds.sum(-1, keepdims=True)
+    order = np.argsort(odds[np.arange(len(truth)), truth], kind="stable")
+    wrong = [i for i in order if logits[i].argmax() != truth[i]][:most]
+    titles = [
+        f"{names[logits[i].argmax()]} {odds[i].max():.0%}\nis {names[truth[i]]}" for i in wrong
+    ]
+    figure, _ = _gallery([_pixels(pictures[i]) for i in wrong], 1.6, titles)
+    if not wrong:
+        figure.suptitle("No mistakes")
+    return figure
+
+
+def _panels(count: int, size: tuple[float, ...], most_columns: int = 4) -> tuple[Figure, list[Any]]:
+    columns = max(1, min(count, most_columns))
+    rows = max(1, math.ceil(count / columns))
+    matplotlib = extras.require("matplotlib.figure", "plot")
+    figure = matplotlib.Figure((columns * size[0], rows * size[1]), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, 1 + index) for index in range(count)]
+
+
+def _gallery(tiles: Any, inches: float, titles: Names = None) -> tuple[Figure, list[Any]]:
+    columns = 4 if inches > 1.5 else 8
+    figure, panels = _panels(len(tiles), (inches, inches + (0.35 if titles else 0)), columns)
+    for index, (axes, tile) in enumerate(zip(panels, tiles, strict=True)):
+        axes.imshow(tile, "gray", vmin=0, vmax=1, interpolation="nearest")
+        axes.set_axis_off()
+        if titles:
+            axes.set_title(_text(titles[index]), fontsize=9)
+    return figure, panels
+
+
+def _line(axes: Any, values: list[float], **style: Any) -> None:
+    axes.plot(range(1, len(values) + 1), values, marker=".", **style)
+    axes.set_xlabel("epoch")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+
+
+def _pixels(image: np.ndarray, stretch: bool = False) -> np.ndarray:
+    """An image from 0 to 1. One that is neither that nor from 0 to 255 is stretched to fit."""
+    low, high = image.min(), image.max()
+    if stretch or low < 0 or high > 255:
+        return (image - low) / ((high - low) or 1)
+    return image / 255 if high > 1 else image
+
+
+def _images(images: ArrayLike) -> np.ndarray:
+    pictures = _array("images", images, 4, "(N, height, width, 1 or 3)")
+    if pictures.shape[-1] not in (1, 3):
+        raise ValueError(f"images must have 1 or 3 channels, last, but got {pictures.shape}.")
+    return pictures
+
+
+def _array(name: str, value: ArrayLike, rank: int, axes: str) -> np.ndarray:
+    array = np.asarray(value)
+    if array.ndim != rank or not array.size or array.dtype.kind not in "biufV":
+        raise ValueError(
+            f"{name} must be numbers of shape {axes}, but got {array.dtype} {array.shape}."
+        )
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} must be finite, but holds NaN or infinity.")
+    return array if array.dtype == np.uint8 else array.astype(np.float32)
+
+
+def _judged(outputs: ArrayLike, labels: ArrayLike, classes: Names) -> tuple[Any, Any, list[str]]:
+    logits, truth = (
+        _array("outputs", outputs, 2, "(N, classes)"),
+        _array("labels", labels, 1, "(N,)"),
+    )
+    _require_count(logits, labels=truth)
+    check_classes(logits, truth)
+    names = [str(name) for name in (range(logits.shape[1]) if classes is None else classes)]
+    if len(names) != logits.shape[1]:
+        raise ValueError(f"There are {len(names)} class names for {logits.shape[1]} outputs.")
+    return logits.astype(np.float32), truth.astype(int), names
+
+
+def _require_count(samples: np.ndarray, **others: Any) -> None:
+    for name, values in others.items():
+        if values is not None and len(values) != len(samples):
+            raise ValueError(f"There are {len(samples)} samples, but {name} has {len(values)}.")
+
+
+def _text(name: str) -> str:
+    """Matplotlib reads text between dollar signs as mathematics."""
+    return str(name).replace("$", r"\$")

@@ -1,0 +1,52 @@
+"""ConvNeXt (Liu et al., 2022)."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from jax.typing import ArrayLike
+
+from jaxcnn.core.combinators import residual, serial
+from jaxcnn.core.layer import Layer
+from jaxcnn.layers.activations import gelu
+from jaxcnn.layers.conv import conv, depthwise_conv
+from jaxcnn.layers.dense import dense
+from jaxcnn.layers.dropout import drop_path
+from jaxcnn.layers.norm import layer_norm, layer_scale
+from jaxcnn.layers.pool import global_avg_pool
+from jaxcnn.models.blocks import classifier
+
+
+def convnext(
+    classes: int = 1000,
+    *,
+    depths: Sequence[int] = (3, 3, 9, 3),
+    width: int = 96,
+    rate: ArrayLike | None = None,
+) -> Layer:
+    """Stages of `depths` blocks, doubling from `width`. Stochastic depth rises to `rate`, if given."""
+    norm = layer_norm(1e-6)
+
+    def block(features: int, number: int) -> Layer:
+        mix = [
+            depthwise_conv(7),
+            norm,
+            dense(4 * features),
+            gelu(),
+            dense(features),
+            layer_scale(1e-6),
+        ]
+        drop = [] if rate is None else [drop_path(rate * (number / max(1, sum(depths) - 1)))]
+        return residual(serial(*mix, *drop))
+
+    def stage(index: int, depth: int) -> Layer:
+        features = width * 2**index
+        halve = [norm, conv(features, 2, stride=2, padding="valid")] if index else []
+        return serial(*halve, *(block(features, sum(depths[:index]) + n) for n in range(depth)))
+
+    stem = serial(conv(width, 4, stride=4, padding="valid"), norm)
+    stages = {f"stage_{index + 1}": stage(index, depth) for index, depth in enumerate(depths)}
+    return classifier(serial(stem=stem, **stages, pool=global_avg_pool(), norm=norm), classes)
+
+
+convnext_atto = partial(convnext, depths=(2, 2, 6, 2), width=40)
+convnext_tiny = partial(convnext, depths=(3, 3, 9, 3), width=96)

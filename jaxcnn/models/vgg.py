@@ -1,0 +1,43 @@
+"""VGG (Simonyan and Zisserman, 2014)."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from jax.typing import ArrayLike
+
+from jaxcnn.core.combinators import serial
+from jaxcnn.core.layer import Layer
+from jaxcnn.layers.activations import relu
+from jaxcnn.layers.conv import conv
+from jaxcnn.layers.dense import dense
+from jaxcnn.layers.dropout import dropout
+from jaxcnn.layers.norm import batch_norm
+from jaxcnn.layers.pool import adaptive_avg_pool, max_pool
+from jaxcnn.layers.shaping import flatten
+from jaxcnn.models.blocks import classifier
+
+
+def vgg(
+    classes: int = 1000,
+    *,
+    depths: Sequence[int],
+    width: int = 64,
+    norm: bool = False,
+    rate: ArrayLike = 0.5,
+) -> Layer:
+    """Stages of `depths` 3×3 convolutions, from `width` channels to 8 times as many."""
+
+    def stage(index: int, depth: int) -> Layer:
+        unit = [conv(width * min(2**index, 8), 3), *[batch_norm()] * norm, relu()]
+        return serial(*unit * depth, max_pool(2))
+
+    stages = {f"stage_{index + 1}": stage(index, depth) for index, depth in enumerate(depths)}
+    hidden = [dense(64 * width), relu(), dropout(rate)]
+    neck = serial(adaptive_avg_pool(7), flatten(), *hidden * 2)
+    return classifier(serial(**stages, neck=neck), classes)
+
+
+vgg11 = partial(vgg, depths=(1, 1, 2, 2, 2))
+vgg13 = partial(vgg, depths=(2, 2, 2, 2, 2))
+vgg16 = partial(vgg, depths=(2, 2, 3, 3, 3))
+vgg19 = partial(vgg, depths=(2, 2, 4, 4, 4))

@@ -1,0 +1,119 @@
+import io
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxcnn as jc
+from tests.helpers import KEY, assert_close, assert_same, blobs, linear_model, normal, run
+
+
+def test_activations_are_unfused_at_any_depth_under_jit_and_vmap():
+    block = jc.serial(jc.conv(2, 3), jc.relu(), jc.max_pool(2))
+    model, x = jc.serial(body=jc.remat(jc.frozen(block)), head=jc.dense(1)), normal(2, 4, 4, 1)
+    params, state = model.init(KEY, x)
+    rectified = jax.nn.relu(run(jc.conv(2, 3), x, **state["body"]["conv_0"]))
+    everything = jc.activations(model, params, state, x)
+    assert_same(everything["body/relu_0"], rectified)
+    assert_same(everything["body/max_pool_0"], run(jc.max_pool(2), rectified))
+    assert_same(everything["head"], model.apply(params, state, x, jc.eval_mode())[0])
+    probe = jax.jit(
+        jax.vmap(lambda one: jc.activations(model, params, state, one[None], "body/relu_0")[0])
+    )
+    assert_close(probe(x), rectified)
+    with pytest.raises(jc.LayerError, match="body/relu_0"):
+        jc.activations(model, params, state, x, "body/relu0")
+
+
+BY_HAND = jc.serial(maps=jc.identity(), pool=jc.global_avg_pool(), head=jc.dense(2, use_bias=False))
+WEIGHTS = {"head": {"kernel": jnp.array([[4.0, 0], [-2, 1]])}}, {}
+MAPS = jnp.array([[[[1.0, 1], [0, 3]], [[2, 0], [1, 4]]]])
+
+
+def test_grad_cam_by_hand():
+    # The first class weighs the two maps by 4/4 and -2/4, and the second by 0 and 1/4.
+    assert jc.grad_cam(BY_HAND, *WEIGHTS, MAPS, "maps", 0, normalize=False).tolist() == [
+        [[0.5, 0], [2, 0]]
+    ]
+    assert jc.grad_cam(BY_HAND, *WEIGHTS, MAPS).tolist() == [[[0.25, 0.75], [0, 1]]]
+    each = jax.jit(jax.vmap(lambda label: jc.grad_cam(BY_HAND, *WEIGHTS, MAPS, classes=label)))(
+        jnp.arange(2)
+    )
+    assert each[:, 0, 1].tolist() == [[1, 0], [0, 1]]
+    for options, message in (
+        ({"path": "pool"}, "feature maps"),
+        ({"classes": 2}, "0 to 1"),
+        ({"classes": -1}, "0 to 1"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            jc.grad_cam(BY_HAND, *WEIGHTS, MAPS, **options)
+
+
+def test_saliency_by_hand():
+    each = jax.jit(
+        jax.vmap(lambda label: jc.saliency(BY_HAND, *WEIGHTS, MAPS.astype(jnp.uint8), label))
+    )
+    assert each(jnp.arange(2)).reshape(2, 4).tolist() == [[1] * 4, [0.25] * 4]
+
+
+def test_grad_cam_points_at_the_object():
+    rng, labels = np.random.default_rng(0), np.arange(256) % 2
+    x, centres = (
+        rng.normal(0, 0.2, (256, 20, 20, 1)).astype(np.float32),
+        rng.integers(3, 17, (256, 2)),
+    )
+    for image, label, (row, column) in zip(x, labels, centres, strict=True):
+        image[
+            (row, slice(column - 2, column + 3)) if label else (slice(row - 2, row + 3), column)
+        ] += 2
+    body = jc.serial(jc.conv(8, 3), jc.relu(), jc.conv(8, 3), jc.relu())
+    model = jc.serial(body, jc.global_avg_pool(), jc.dense(2))
+    found = jc.fit(model, optax.adam(0.02), (x, labels), key=KEY, epochs=15, batch_size=32)
+    heat = jc.grad_cam(model, found.params, found.state, x, classes=labels)
+    peaks = np.stack(np.unravel_index(heat.reshape(256, -1).argmax(1), (20, 20)), 1)
+    assert (abs(peaks - centres).max(1) <= 3).mean() > 0.9
+
+
+def texts(figure):
+    figure.savefig(io.BytesIO())
+    return [text.get_text() for text in figure.findobj(lambda artist: hasattr(artist, "get_text"))]
+
+
+def test_plots_show_the_right_things_and_keep_names_as_text():
+    names, images = ["$\\oops$", "[b]", "_c"], blobs(4)[0]
+    outputs, labels = np.array([[9, 0, 0], [0, 1, 0], [5, 0, 0], [0, 0, 1]]), np.array([0, 0, 1, 2])
+    matrix = jc.plot.confusion_matrix(outputs, labels, names)
+    assert matrix.axes[0].images[0].get_array().tolist() == [[0.5, 0.5, 0], [1, 0, 0], [0, 0, 1]]
+    assert "\\$\\oops\\$" in texts(matrix)
+    worst = jc.plot.mistakes(images, outputs, labels, names)
+    assert [axes.get_title().split("\n")[1] for axes in worst.axes] == ["is [b]", "is \\$\\oops\\$"]
+    assert "[b]" in texts(jc.plot.overlay(images[:3], normal(3, 2, 2), names))
+    assert (
+        len(jc.plot.filters(normal(3, 3, 3, 5)).axes)
+        == len(jc.plot.feature_maps(normal(4, 4, 5)).axes)
+        == 5
+    )
+
+    space = [
+        {"lr": lr, "$name": name} for lr, name in zip([0.001, 0.1, np.inf], names, strict=True)
+    ]
+    found = jc.sweep(
+        lambda lr, **_: (linear_model(), optax.sgd(lr)),
+        space,
+        blobs(),
+        validation=blobs(),
+        key=KEY,
+        epochs=2,
+    )
+    assert any("[b]" in text for text in texts(jc.plot.curves(found)))
+    assert "\\$name" in texts(jc.plot.scores(found))
+    assert (
+        jc.plot.curves(found.best).axes[0].lines[1].get_ydata().tolist()
+        == found.best.history["val_loss"]
+    )
+    with pytest.raises(ValueError, match="2 class names for 3"):
+        jc.plot.confusion_matrix(outputs, labels, names[:2])
+    with pytest.raises(ValueError, match="one sample"):
+        jc.plot.feature_maps(images)

@@ -1,0 +1,132 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.example_libraries import stax
+
+import jaxcnn as jc
+from tests.helpers import KEY, assert_same, blobs, normal, run, small_model
+
+X = normal(2, 3)
+
+
+def test_a_layer_is_an_immutable_pair():
+    layer = jc.dense(4, use_bias=False)
+    init, apply = layer
+    assert (init, apply, layer.kind, layer.settings["features"]) == (
+        layer.init,
+        layer.apply,
+        "dense",
+        4,
+    )
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        layer.kind = "other"
+    with pytest.raises(TypeError):
+        layer.settings["features"] = 5
+
+
+def test_init_takes_a_batch_or_a_shape_and_either_kind_of_key():
+    expected = jc.dense(2).init(KEY, X)
+    assert_same(jc.dense(2).init(jax.random.PRNGKey(0), (7, 3)), expected)
+    with pytest.raises(jc.LayerError, match="tuple of integers"):
+        jc.dense(2).init(KEY, [2, 3])
+    with pytest.raises(TypeError, match=r"jax\.random\.key\(0\)"):
+        jc.dense(2).init(0, X)
+
+
+def test_the_mode_is_required_and_needs_no_static_argument():
+    apply = jax.jit(jc.dropout(0.5).apply)
+    assert_same(apply({}, {}, X, jc.eval_mode())[0], X)
+    assert (apply({}, {}, X, jc.train_mode(KEY))[0] != X).all()
+    with pytest.raises(jc.LayerError, match=r"no key.*train_mode\(key\)"):
+        apply({}, {}, X, jc.train_mode())
+    with pytest.raises(TypeError, match="train_mode"):
+        apply({}, {}, X, True)
+
+
+def test_own_layers_with_and_without_state():
+    gain = jc.layer(lambda p, x: p["gain"] * x, lambda key, x: {"gain": jnp.full(x.shape[-1], 2.0)})
+    count = (
+        lambda key, x: ({}, {"n": jnp.zeros(())}),
+        lambda p, s, x, mode: (x, {"n": s["n"] + 1}),
+    )
+    model = jc.serial(gain, count)
+    y, state = model.apply(*model.init(KEY, X), X, jc.eval_mode())
+    assert_same((y, state), (2 * X, {"layer_1": {"n": np.float32(1)}}))
+
+
+@pytest.mark.parametrize(
+    ("child", "message"),
+    [
+        (jc.relu, r"jc\.relu\(\)"),
+        (jc.conv, r"jc\.conv\(features, kernel_size\)"),
+        (jax.nn.relu, r"jc\.elementwise\(jax\.nn\.relu\)"),
+        ([jc.relu()], r"\*layers"),
+        (stax.Dense(3), "stax"),
+        (stax.Relu, "stax"),
+        (None, "Expected a layer"),
+    ],
+)
+def test_what_is_not_a_layer_is_told_what_to_write(child, message):
+    with pytest.raises(TypeError, match=message):
+        jc.serial(child)
+
+
+def test_own_layers_must_keep_the_contract():
+    with pytest.raises(jc.LayerError, match="as dicts"):
+        jc.layer(lambda p, x: x, lambda key, x: jnp.ones(3)).init(KEY, X)
+    with pytest.raises(jc.LayerError, match=r"\(y, state\)"):
+        run(jc.Layer(lambda key, x: ({}, {}), lambda p, s, x, mode: x), X)
+
+
+def test_errors_carry_the_path():
+    with pytest.raises(jc.LayerError, match=r"conv\(2, 3\) at 'body/conv_0'") as caught:
+        jc.serial(body=jc.serial(jc.flatten(), jc.conv(2, 3))).init(KEY, X)
+    assert caught.value.path == "body/conv_0"
+    with pytest.raises(ZeroDivisionError, match="at body/elementwise_0"):
+        jc.serial(body=jc.serial(jc.elementwise(lambda x: 1 / 0))).init(KEY, X)
+
+
+def test_wrong_trees_are_refused_with_the_path():
+    model, x = small_model(), blobs(2)[0]
+    params, state = model.init(KEY, x)
+    wrong = {
+        "conv_0": [(state, params), small_model(width=5).init(KEY, x)],
+        "batch_norm_0": [(params, {})],
+        "relu_0": [(params | {"relu_0": {"w": X}}, state)],
+        "dense_7": [(params | {"dense_7": {"w": X}}, state)],
+        "tuple": [((params, state), state)],
+    }
+    for place, cases in wrong.items():
+        for trees in cases:
+            with pytest.raises(jc.LayerError, match=f"{place}.*swapped, or from another model"):
+                model.apply(*trees, x, jc.eval_mode())
+
+
+def test_a_model_prints_as_its_code():
+    model = jc.serial(
+        jc.cast(jnp.bfloat16),
+        jc.conv(8, (3, 5), stride=2, kernel_init=jax.nn.initializers.he_normal()),
+        jc.residual(
+            jc.remat(jc.parallel(jc.conv(8, 1), gate=jc.elementwise(jnp.sin), merge="sum"))
+        ),
+        jc.frozen(jc.normalize(np.zeros(8), 2.0)),
+        **{"the head": jc.dense(2, jax.nn.relu, bias_init=jax.nn.initializers.ones)},
+    )
+    again, x = eval(repr(model), {**vars(jc), "jax": jax}), normal(1, 4, 4, 1)
+    assert repr(again) == repr(model)
+    assert_same(run(again, x), run(model, x))
+    assert repr(jc.serial(jc.conv(8, 3), jc.dropout(0.5))) == "serial(conv(8, 3), dropout(0.5))"
+
+
+def test_stateless():
+    init, apply = jc.stateless(jc.dense(2))
+    assert_same(apply(init(KEY, X), X), run(jc.dense(2), X))
+    with pytest.raises(jc.LayerError, match="batch_norm_0/mean"):
+        jc.stateless(jc.serial(jc.batch_norm())).init(KEY, X)
+    _, apply = jc.stateless(jc.dropout(0.5))
+    with pytest.raises(jc.LayerError, match="no key"):
+        apply({}, X)
+    assert_same(apply({}, X, jc.eval_mode()), X)

@@ -1,0 +1,149 @@
+import numpy as np
+import optax
+import pytest
+from PIL import Image
+
+import jaxcnn as jc
+from jaxcnn.data import images
+from tests.helpers import KEY, assert_same, linear_model
+
+GREY = np.kron(np.array([[0, 60], [130, 255]], np.uint8), np.ones((8, 16), np.uint8))
+CLEAN = Image.fromarray(GREY).convert("RGB")
+
+
+def put(path, image=CLEAN, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, **options)
+    return path
+
+
+def shades(folder, count=12):
+    for n in range(count):
+        put(folder / "ab"[n % 3 > 0] / f"{n:02}.png", Image.new("L", (4, 4), n))
+    return jc.data.image_folder(folder, 4)
+
+
+def turned():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return CLEAN.transpose(Image.Transpose.ROTATE_90), {"exif": exif}
+
+
+FORMS = {
+    "grey.PNG": (Image.fromarray(GREY), {}),
+    "palette.gif": (CLEAN.quantize(4), {}),
+    "alpha.png": (Image.fromarray(np.dstack([0 * GREY] * 3 + [255 - GREY])), {}),
+    "cmyk.Tiff": (CLEAN.convert("CMYK"), {}),
+    "cmyk.JPG": (CLEAN.convert("CMYK"), {"quality": 100}),
+    "16 bits.png": (Image.fromarray(GREY.astype(np.uint16) * 257), {}),
+    "16 bits.tif": (Image.fromarray(GREY.astype(np.uint16) * 257), {}),
+    "turned.jpeg": turned(),
+    "turned.png": turned(),
+    "turned.tif": turned(),
+    "really a png.jpg": (CLEAN, {"format": "PNG"}),
+    "nested/deep/café [1] (copy).bmp": (CLEAN, {}),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_clean_pixels(tmp_path, name):
+    put(tmp_path / "a [b]" / name, FORMS[name][0], **FORMS[name][1])
+    (pixels,), _ = jc.data.image_folder(tmp_path, (16, 32)).arrays()
+    assert pixels.dtype == np.uint8
+    assert abs(pixels - np.asarray(CLEAN, int)).max() <= (2 if name.endswith("jpeg") else 0)
+
+
+def test_sizes_are_cropped_or_stretched_to_fit(tmp_path):
+    path = put(
+        tmp_path / "wide.png",
+        Image.fromarray(np.kron([[0, 200, 200, 0]], np.ones((32, 16))).astype(np.uint8)),
+    )
+    assert jc.data.read_image(path, 32, grey=True).min() == 200
+    assert jc.data.read_image(path, 8, crop=False)[0, [0, 4], 0].tolist() == [0, 200]
+
+
+def test_clutter_is_passed_over_and_order_is_sorted(tmp_path):
+    expected = shades(tmp_path).arrays()
+    for name in (
+        "a/._00.png",
+        "a/.DS_Store",
+        "a/Thumbs.db",
+        "b/notes.txt",
+        ".git/x.png",
+        "__MACOSX/a/1.png",
+        "b/@eaDir/1.jpg",
+        "README",
+    ):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("not a picture")
+    (tmp_path / "a" / "loop").symlink_to(tmp_path)
+    folder = jc.data.image_folder(tmp_path, 4)
+    assert_same(folder.arrays(), expected)
+    assert (folder.classes, expected[0][:5, 0, 0, 0].tolist()) == (("a", "b"), [0, 3, 6, 9, 1])
+
+
+def test_class_numbers_agree_where_a_folder_lacks_a_class(tmp_path):
+    for path in ("train/ant", "train/e\u0301land", "val/\u00e9land", "other/\u00e9land"):
+        put(tmp_path / path / "1.png")
+    train, validation = (jc.data.image_folder(tmp_path / name, 4) for name in ("train", "val"))
+    other = jc.data.image_folder(tmp_path / "other", 4, classes=train.classes)
+    assert train.classes == validation.classes == ("ant", "\u00e9land")
+    assert validation.labels.tolist() == other.labels.tolist() == [1]
+    with pytest.raises(ValueError, match="not among"):
+        jc.data.image_folder(tmp_path / "train", 4, classes=["ant"])
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["a/1.png", "2.png"], "2.png has no class"),
+        ([], "no pictures"),
+        (["train/a/1.png", "test/a/1.png"], "splits"),
+    ],
+)
+def test_wrong_layouts(tmp_path, files, message):
+    for name in files:
+        put(tmp_path / name)
+    with pytest.raises(ValueError, match=message):
+        jc.data.image_folder(tmp_path, 4)
+
+
+def test_broken_and_oversized_files_are_named(tmp_path, monkeypatch):
+    shades(tmp_path)
+    path = put(tmp_path / "b" / "broken.jpg")
+    for content in (path.read_bytes()[:-30], b""):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=r"broken\.jpg"):
+            jc.data.image_folder(tmp_path, 4).arrays()
+    monkeypatch.setattr(images, "MOST_PIXELS", 500)
+    with pytest.raises(ValueError, match="32×16 is past 500 pixels"):
+        jc.data.read_image(put(tmp_path / "big.png"), 4)
+
+
+def test_a_split_is_seeded_stratified_and_whole(tmp_path):
+    folder = shades(tmp_path)
+    rest, held = folder.split(0.25)
+    assert (held.labels.tolist(), sorted(rest.files + held.files)) == (
+        [0, 1, 1],
+        list(folder.files),
+    )
+    assert held.files == folder.split(0.25)[1].files != folder.split(0.25, seed=1)[1].files
+
+
+def test_a_stream_reshuffles_and_resumes(tmp_path):
+    folder = shades(tmp_path / "pictures")
+    stream = folder.stream(5)
+    passes = [
+        [(int(x[0, 0, 0]), y) for batch in stream for x, y in zip(*batch, strict=True)]
+        for _ in range(2)
+    ]
+    assert passes[0] != passes[1]
+    assert sorted(passes[0]) == sorted(passes[1]) == [(n, n % 3 > 0) for n in range(12)]
+
+    def fit(epochs, **options):
+        return jc.fit(
+            linear_model(2), optax.sgd(1.0), folder.stream(5), key=KEY, epochs=epochs, **options
+        )
+
+    fit(1, checkpoint=tmp_path / "run")
+    assert_same(fit(2, checkpoint=tmp_path / "run", resume=True).params, fit(2).params)

@@ -1,0 +1,146 @@
+"""Damaged files get a ValueError, quickly and in little memory, or still read."""
+
+import contextlib
+import functools
+import gzip
+import json
+import tracemalloc
+
+import jax
+import numpy as np
+import optax
+import pytest
+import safetensors
+import safetensors.numpy
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxcnn as jc
+from jaxcnn.training.checkpoint import Checkpoints
+from tests.data.test_standard import IMAGES, idx
+from tests.helpers import KEY, ROOT, small_model
+
+MOST_BYTES = 32 * 2**20
+VERSION_1 = ROOT / "tests/fixtures/version-1"
+# The deadline is the cap on time.
+fuzz = settings(max_examples=150, deadline=20_000)
+
+edits = st.lists(
+    st.tuples(st.integers(0, 20) | st.integers(0, 4000), st.integers(0, 3), st.binary(max_size=3)),
+    min_size=1,
+    max_size=3,
+)
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=2)
+    ),
+)
+
+
+def damaged(content, changes):
+    for position, removed, added in changes:
+        position %= len(content) + 1
+        content = content[:position] + added + content[position + removed :]
+    return content
+
+
+@contextlib.contextmanager
+def capped():
+    tracemalloc.start()
+    try:
+        with contextlib.suppress(ValueError):
+            yield
+        assert tracemalloc.get_traced_memory()[1] < MOST_BYTES
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("fuzz")
+
+
+@fuzz
+@given(edits, st.sampled_from(["plain", "inside gzip", "the gzip"]))
+def test_idx(folder, changes, where):
+    whole = idx(IMAGES)
+    content = damaged(gzip.compress(whole, mtime=0) if where == "the gzip" else whole, changes)
+    (folder / "idx").write_bytes(gzip.compress(content) if where == "inside gzip" else content)
+    with capped():
+        assert jc.data.read_idx(folder / "idx").nbytes <= len(whole) + 9
+
+
+@fuzz
+@given(edits, st.sampled_from(["train.bin", "fine_label_names.txt"]))
+def test_cifar(folder, changes, victim):
+    files = {
+        "train.bin": bytes(2 * 3074),
+        "test.bin": bytes(3074),
+        "fine_label_names.txt": b"name\n" * 100,
+    }
+    for name, content in files.items():
+        (folder / name).write_bytes(damaged(content, changes) if name == victim else content)
+    with capped():
+        data = jc.data.cifar100(folder)
+        assert data.train[1].max() < len(data.classes) == 100
+
+
+@fuzz
+@given(edits)
+def test_weights(folder, changes):
+    (folder / "weights").write_bytes(
+        damaged((VERSION_1 / "weights.safetensors").read_bytes(), changes)
+    )
+    with capped():
+        assert all(isinstance(tree, dict) for tree in jc.load(folder / "weights"))
+
+
+@fuzz
+@given(
+    st.sampled_from(["version", "fingerprint", "history", "best_epoch", "diverged_at", "stopped"]),
+    json_values,
+)
+def test_checkpoint_metadata(folder, field, value):
+    source = VERSION_1 / "fit/run-0000.safetensors"
+    with safetensors.safe_open(source, "np") as file:
+        details = json.loads(file.metadata()["jaxcnn"])
+    arrays = safetensors.numpy.load_file(source)
+    safetensors.numpy.save_file(
+        arrays, folder / source.name, {"jaxcnn": json.dumps(details | {field: value})}
+    )
+    run = jc.Run(KEY)
+    with capped():
+        Checkpoints(folder, resume=True, leads=True, epochs=9).restore(
+            0, run, _shapes(), details["fingerprint"]
+        )
+        assert 1 <= run.epoch == run.best[0] <= run.epochs or run.status == "running"
+        assert list(run.history) == [name for name, _ in details["history"]]
+
+
+@functools.cache
+def _shapes():
+    return jax.eval_shape(
+        lambda: jc.trainer(small_model(), optax.sgd(0.1), ema=0.9).init(KEY, IMAGES)
+    )
+
+
+names = st.builds(
+    "{}.{}".format,
+    st.sampled_from(["a", "1", "a.1", ""]),
+    st.sampled_from(["weight", "bias", "running_var", "weight_ih_l0"]),
+)
+
+
+@settings(fuzz, max_examples=60)
+@given(
+    st.dictionaries(names, st.lists(st.integers(0, 2), max_size=4).map(np.ones), max_size=3),
+    st.integers(0, 3),
+)
+def test_weight_conversion(tensors, choice):
+    layer = [jc.dense(2), jc.conv_transpose(2, (1,), groups=2), jc.batch_norm(), jc.gru(1)][choice]
+    with capped():
+        converted = jc.models.from_torch(layer, (1, 1, 2), tensors)
+        assert jax.tree.map(np.shape, converted) == jax.tree.map(
+            np.shape, layer.init(KEY, (1, 1, 2))
+        )

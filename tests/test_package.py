@@ -1,0 +1,70 @@
+import ast
+import re
+
+import pytest
+
+import jaxcnn as jc
+from tests.helpers import ROOT, python
+
+#: What each part may import, besides itself.
+MAY_IMPORT = {
+    "extras": set(),
+    "core": set(),
+    "kernels": set(),
+    "data": {"extras"},
+    "layers": {"core", "kernels"},
+    "training": {"extras", "core", "kernels", "layers"},
+    "analysis": {"extras", "core", "kernels", "layers", "training"},
+    "models": {"extras", "core", "layers", "data", "analysis"},
+}
+
+
+def test_imports_point_one_way():
+    for path in set((ROOT / "jaxcnn").rglob("*.py")) - {ROOT / "jaxcnn/__init__.py"}:
+        part = path.relative_to(ROOT).parts[1].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [
+                    f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".")
+                    for alias in node.names
+                ]
+                used = {f"{name}.".split(".")[1] for name in names if name.startswith("jaxcnn")}
+                assert used <= MAY_IMPORT[part] | {part}, path
+
+
+def test_importing_changes_nothing_and_needs_no_extra():
+    script = """
+import os, sys, jax, optax
+before = dict(os.environ), dict(jax.config.values)
+import jaxcnn
+assert before == (dict(os.environ), dict(jax.config.values))
+jax.config.update("jax_num_cpu_devices", 2)  # An error once a device has been touched.
+print(sorted({"matplotlib", "PIL", "sklearn", "pooch", "huggingface_hub", "torch"} & set(sys.modules)))
+"""
+    assert python("-c", script).strip() == "[]"
+
+
+def test_every_public_name_has_a_docstring():
+    assert [name for name in jc.__all__ if not getattr(jc, name).__doc__] == []
+
+
+PAGES = [
+    path
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in path.read_text("utf-8")
+]
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(p, id=p.name, marks=[pytest.mark.download] * (p.stem == "pretrained"))
+        for p in PAGES
+    ],
+)
+def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks, names = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL), {}
+    for block in blocks:
+        exec(compile(block, page.name, "exec"), names)
+    assert names["jc"] is jc

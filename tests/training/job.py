@@ -1,0 +1,49 @@
+"""A `fit` or a `sweep` for other tests to run in a process: `job.py KIND OUT [options]`."""
+
+import argparse
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+
+import jaxcnn as jc
+from jaxcnn.core.paths import flatten_paths
+
+
+def train(kind, adam=True, **options):
+    """All the arrays that the job ends with, by name."""
+    from tests.helpers import blobs, small_model  # It starts JAX, so processes must join first.
+
+    def build(lr):
+        return small_model(), optax.adam(lr) if adam else optax.sgd(lr)
+
+    options = {"key": jax.random.key(0), "epochs": 3, "batch_size": 10, "ema": 0.9, **options}
+    options |= {"data": blobs(), "validation": blobs(21, seed=1), "patience": 100}
+    if kind == "fit":
+        runs = [jc.fit(*build(0.01), **options)]
+    else:
+        runs = jc.sweep(
+            build, jc.grid(lr=[0.003, 0.01, 0.03], seed=[0, 1]), halving=2, **options
+        ).trials
+    parts = [
+        (run.latest, run.params, {k: np.array(v) for k, v in run.history.items()}) for run in runs
+    ]
+    return {name: np.asarray(leaf) for name, leaf in flatten_paths(parts).items()}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("kind")
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--process", type=int)
+    parser.add_argument("--port")
+    args = parser.parse_args()
+    joined = args.process is not None
+    if joined:
+        address = f"127.0.0.1:{args.port}"
+        jax.distributed.initialize(address, 2, args.process, coordinator_bind_address=address)
+    options = {"checkpoint": args.out / "checkpoint", "resume": True, "verbose": joined}
+    arrays = train(args.kind, adam=not joined, epochs=args.epochs, **options)
+    np.savez(args.out / f"{args.process or 0}.npz", **arrays)

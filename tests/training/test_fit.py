@@ -1,0 +1,289 @@
+import functools
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxcnn as jc
+from jaxcnn.training import loop
+from tests.helpers import KEY, assert_close, assert_same, blobs, linear_model, normal, small_model
+
+DATA, SGD = blobs(), optax.sgd(0.1)
+X, Y = DATA
+
+
+def fit(model=None, optimizer=SGD, data=DATA, **options):
+    return jc.fit(
+        model or linear_model(), optimizer, data, **{"key": KEY, "batch_size": 16, **options}
+    )
+
+
+def test_it_learns_and_reports():
+    def confidence(outputs, targets):
+        return jax.nn.softmax(outputs).max(-1)
+
+    held_out, model = blobs(30, seed=1), small_model()
+    run = fit(model, epochs=8, validation=held_out, metrics=[confidence])
+    names = ["loss", "accuracy", "confidence"]
+    assert list(run.history) == names + [f"val_{name}" for name in names]
+    assert (run.status, run.epoch, run.history["val_accuracy"][-1]) == ("completed", 8, 1)
+    assert_close(
+        jc.evaluate(model, run.params, run.state, held_out)["loss"], run.history["val_loss"][-1]
+    )
+
+
+def test_the_key_decides_the_run_however_calls_are_cut(monkeypatch):
+    first = fit(small_model(), epochs=2)
+    monkeypatch.setattr(loop, "_SECONDS_PER_CALL", 0)
+    again, other = (fit(small_model(), epochs=2, key=key) for key in (KEY, jax.random.key(1)))
+    assert_same(
+        (again.params, again.state, again.history), (first.params, first.state, first.history)
+    )
+    assert other.history != first.history
+
+
+def test_an_epoch_is_whole_batches_of_a_fresh_shuffle_kept_as_uint8():
+    seen, noise = [], []
+
+    def watch(key, x, y):
+        assert x.dtype == np.uint8
+        jax.debug.callback(
+            lambda ids, n: (seen.append(ids), noise.append(float(n))),
+            x[:, 0],
+            jax.random.normal(key),
+        )
+        return x, y
+
+    fit(
+        data=(np.arange(22, dtype=np.uint8)[:, None], Y[:22]), batch_size=5, epochs=2, augment=watch
+    )
+    first, second = np.reshape(seen, (2, 20)).tolist()
+    assert (len(set(first)), len(set(second)), len(set(noise))) == (20, 20, 8)
+    assert first != second
+
+
+def test_data_smaller_than_a_batch_is_one_step_of_plain_descent():
+    model = linear_model()
+    params, state = model.init(KEY, X)
+    loss, grads = jax.value_and_grad(
+        lambda p: jc.losses.cross_entropy(model.apply(p, state, X, jc.eval_mode())[0], Y).mean()
+    )(params)
+    run = fit(batch_size=1000)
+    assert_close(
+        (run.params, run.history["loss"]),
+        (jax.tree.map(lambda p, g: p - 0.1 * g, params, grads), [loss]),
+    )
+
+
+def test_the_step_is_traced_once_and_scoring_never_again():
+    traces = []
+
+    def counted(outputs, targets):
+        traces.append(outputs.shape)
+        return jc.losses.cross_entropy(outputs, targets)
+
+    model = linear_model()
+    run = fit(model, optax.adam(0.01), epochs=4, loss=counted)
+    assert traces == [(16, 3)]
+    compiles = []
+
+    def listen(event, *_, **__):
+        compiles.append("backend_compile" in event)
+
+    jc.evaluate(model, run.params, run.state, DATA, batch_size=10)
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    jc.evaluate(model, run.params, run.state, blobs(33), batch_size=10)
+    jc.predict(model, run.params, run.state, X, batch_size=10)
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert not any(compiles)
+
+
+def test_nothing_keeps_a_model_alive():
+    model = linear_model()
+    run = fit(model, validation=DATA)
+    jc.evaluate(model, run.params, run.state, DATA)
+    alive = weakref.ref(model)
+    del model
+    for _ in range(3):
+        gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.lbfgs(),
+        optax.polyak_sgd(0.5),
+        optax.chain(optax.sgd(0.5), optax.scale_by_backtracking_linesearch(5)),
+        optax.chain(SGD, optax.contrib.reduce_on_plateau()),
+        optax.contrib.sam(SGD, optax.sgd(0.01), opaque_mode=True),
+        optax.MultiSteps(SGD, 2),
+        optax.inject_hyperparams(optax.sgd)(0.1),
+        optax.noisy_sgd(0.1, 1e-6, key=0),
+    ],
+    ids=["lbfgs", "polyak", "backtracking", "plateau", "sam", "multi-step", "injected", "noisy"],
+)
+def test_any_optimizer(optimizer):
+    losses = fit(optimizer=optimizer, epochs=4).history["loss"]
+    assert losses[-1] < 0.8 * losses[0]
+
+
+def test_regression_and_per_pixel_targets():
+    x = normal(64, 2)
+    run = fit(jc.dense(1), data=(x, x @ [2, -1] + 3), loss=jc.losses.squared_error, epochs=20)
+    assert list(run.history) == ["loss"]
+    assert_close(run.params, {"kernel": np.array([[2], [-1]]), "bias": np.array([3])}, 1e-3)
+    pixels = jc.serial(jc.rescale(1 / 64, -2.0), jc.conv(2, 1))
+    assert fit(pixels, optax.sgd(1.0), (X, X[..., 0] > 125), epochs=5).history["accuracy"][-1] == 1
+
+
+def test_bfloat16_trains_float32_weights():
+    run = fit(jc.serial(jc.cast(jnp.bfloat16), small_model()), epochs=5)
+    assert {leaf.dtype for leaf in jax.tree.leaves((run.params, run.state))} == {
+        np.dtype("float32")
+    }
+    assert run.history["accuracy"][-1] > 0.9
+
+
+def test_starting_weights_are_used_and_left_usable():
+    first = fit(epochs=3)
+    before = jax.tree.map(np.array, first.params)
+    second = fit(params=first.params, state=first.state)
+    assert second.history["loss"][0] < first.history["loss"][-1]
+    assert_same(first.params, before)
+
+
+def test_ema_is_the_weighted_mean_of_the_steps():
+    steps = []
+    run = fit(batch_size=64, epochs=3, ema=0.5, callback=lambda run: steps.append(run.params))
+    assert_close(run.ema, jax.tree.map(lambda a, b, c: (a + 2 * b + 4 * c) / 7, *steps))
+
+
+def test_early_stopping_returns_the_best_epoch():
+    snapshots, wrong = [], (X, (Y + 1) % 3)
+    run = fit(epochs=20, validation=wrong, patience=2, callback=snapshots.append)
+    assert (run.status, run.epoch, len(run.history["loss"])) == ("stopped", 1, 3)
+    assert_same(run.params, snapshots[0].params)
+    assert fit(epochs=4, validation=wrong, patience=2, monitor="val_loss", maximize=True).epoch == 4
+
+
+def test_only_true_from_a_callback_stops():
+    assert fit(epochs=5, callback=lambda run: run.epoch == 2).epochs == 2
+    assert fit(epochs=3, callback=lambda run: 17).epochs == 3
+
+
+def test_divergence_names_its_step_and_keeps_the_last_epoch():
+    rate = optax.piecewise_constant_schedule(0.1, {5: 1e30, 6: 1e30})
+    with pytest.raises(jc.DivergenceError, match="step 8, in epoch 2") as caught:
+        fit(optimizer=optax.sgd(rate), epochs=3)
+    assert_close(caught.value.run.params, fit().params)
+    with pytest.raises(jc.DivergenceError, match="step 1,"):
+        fit(optimizer=optax.sgd(np.inf), batch_size=64)
+
+
+def test_progress_shows_only_on_a_terminal(capsys, monkeypatch):
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    fit()
+    assert capsys.readouterr() == ("", "")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    fit(metrics={"[bold]hits": jc.losses.accuracy})
+    shown = capsys.readouterr().out
+    assert all(text in shown for text in ("epoch 1/1", "images/s", "left", "[bold]hits"))
+
+
+def test_the_public_step_can_be_vmapped():
+    def train(rate, dropped):
+        init, step = jc.trainer(small_model(dropped), optax.sgd(rate))
+        return jax.lax.scan(lambda carry, _: step(carry, DATA, KEY), init(KEY, X), length=3)[1][
+            "loss"
+        ]
+
+    together = jax.jit(jax.vmap(train))(jnp.array([0.1, 0.01]), jnp.array([0.2, 0.5]))
+    assert_close(together[1], jax.jit(functools.partial(train, 0.01, 0.5))())
+
+
+def test_evaluation_counts_every_sample():
+    outputs, labels = np.eye(2, dtype=np.float32)[[0] * 10], np.array([0] * 8 + [1] * 2)
+    assert jc.evaluate(jc.identity(), {}, {}, (outputs, labels), batch_size=4)["accuracy"] == 0.8
+    ramp = normal(10, 2)
+    assert_same(jc.predict(jc.identity(), {}, {}, {"a": ramp}, batch_size=4), {"a": ramp})
+
+
+def with_value(array, value):
+    changed = array.astype(np.float32 if isinstance(value, float) else array.dtype)
+    changed[-1] = value
+    return changed
+
+
+ONE_OUTPUT = linear_model(1)
+BAD = {
+    "sample 63 has 3": {"data": (X, with_value(Y, 3))},
+    "sample 63 has -1": {"data": (X, with_value(Y, -1))},
+    "whole numbers.*squared_error": {"data": (X, with_value(Y, 0.5))},
+    "has 7": {"validation": (X, with_value(Y, 7))},
+    "has 4": {"data": (X, with_value(Y, 4)), "augment": jc.augment.mixup(3)},
+    "has 5": {
+        "data": (X, with_value(Y, 5)),
+        "loss": optax.softmax_cross_entropy_with_integer_labels,
+    },
+    "sum to 1": {"data": (X, np.ones((64, 3)))},
+    "number of samples": {"data": (X, Y[:-1])},
+    "class names": {"data": (X, Y.astype(str))},
+    "empty": {"data": (X[:0], Y[:0])},
+    "NaN or infinity, first in sample 63": {"data": (with_value(X, np.nan), Y)},
+    "targets hold NaN": {
+        "model": ONE_OUTPUT,
+        "loss": jc.losses.squared_error,
+        "data": (X, with_value(Y, np.nan)),
+    },
+    "from 0 to 1": {"model": ONE_OUTPUT, "loss": jc.losses.binary_cross_entropy},
+    r"tuple \(inputs, targets\)": {"data": X},
+    r"transpose\(0, 2, 3, 1\)": {
+        "model": small_model(),
+        "data": (np.zeros((64, 3, 32, 32), np.uint8), Y),
+    },
+    "ends in softmax": {"model": jc.serial(linear_model(), jc.softmax())},
+    "ends in sigmoid": {"model": jc.serial(linear_model(), jc.dense(3, jax.nn.sigmoid))},
+    "one output per class": {"model": ONE_OUTPUT},
+    "global_avg_pool": {"model": jc.serial(jc.rescale(1.0), jc.conv(3, 1))},
+    "one value per sample": {"loss": lambda o, t: o.mean()},
+    "broadcasts": {"model": ONE_OUTPUT, "loss": lambda o, t: ((o - t) ** 2).mean(-1)},
+    "augment=": {
+        "model": jc.serial(jc.random_flip(), jc.rescale(1.0), jc.conv(2, 1)),
+        "data": (X, X[..., 0] > 9),
+    },
+    "must give \\(x, y\\)": {"augment": lambda key, x, y: x},
+    "together": {"params": {}},
+    "dense_0": {"params": linear_model(4).init(KEY, X[:, :2])[0], "state": {}},
+    "needs params": {"validation": (X[:, :2], Y)},
+    "optax optimizer": {"optimizer": optax.adam},
+    "lookahead": {"optimizer": optax.lookahead(SGD, 2, 0.5)},
+    "function of \\(outputs, targets\\)": {"metrics": ["accuracy"]},
+    "names of their own": {"metrics": {"loss": jc.losses.accuracy}},
+    "monitor must be": {"patience": 1, "monitor": "val_loss"},
+    "need patience": {"monitor": "loss"},
+    "epochs must": {"epochs": 0},
+    "batch_size must": {"batch_size": 0.5},
+    "ema must": {"ema": 1.0},
+    "random key": {"key": 0},
+    "jax.devices": {"devices": 2},
+    "epoch'": {"epoch": 3},
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_bad_input_is_refused_before_any_step(message):
+    steps = []
+
+    def watch(updates, params):
+        jax.debug.callback(lambda: steps.append(1))
+        return updates
+
+    with pytest.raises((TypeError, ValueError), match=message):
+        fit(**{"optimizer": optax.stateless(watch), **BAD[message]})
+    assert not steps
