@@ -222,6 +222,10 @@ def small(rate: float) -> Network:
     return Network(NETWORKS["small"].shape, _small(32, 64, 128, rate))
 
 
+def light(rate: float) -> Network:
+    return Network(NETWORKS["small"].shape, _small(8, 16, 64, rate))
+
+
 def tiny(rate: float) -> Network:
     """For the 8×8 digits."""
     return Network((32, 8, 8, 1), _small(8, 16, 32, rate))

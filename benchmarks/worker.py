@@ -14,7 +14,7 @@ from benchmarks.runners import Unsupported
 _SECONDS_A_ROUND = 0.25
 
 
-def _peak_megabytes() -> float:
+def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
         2**20 if sys.platform == "darwin" else 2**10
     )
@@ -25,7 +25,7 @@ def main(library: str, network: str, job: str, dtype: str) -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The runners share one accelerator.
     name, _, variant = library.partition("-")
     runner = importlib.import_module(f"benchmarks.runners.{name}_runner")
-    imported = _peak_megabytes()
+    imported = peak_megabytes()
     try:
         options = {variant: True} if variant else {}
         prepared = runner.prepare((NETWORKS | LAYERS)[network], job, dtype, **options)
@@ -44,7 +44,7 @@ def main(library: str, network: str, job: str, dtype: str) -> None:
         seconds, began = [], time.perf_counter()
         while time.perf_counter() - began < _SECONDS_A_ROUND:
             seconds.append(prepared.run())
-        report = {"seconds": statistics.median(seconds), "megabytes": _peak_megabytes() - imported}
+        report = {"seconds": statistics.median(seconds), "megabytes": peak_megabytes() - imported}
         print(json.dumps(report), flush=True)
 
 

@@ -29,20 +29,21 @@ model = jc.serial(
 )
 
 
-def main(name="fashion", seed=0):
-    load, epochs, batch_size, rate = RECIPES[name]
-    data = load()
-    print(jc.summary(model, data.train[0][:1]))
-
-    began = time.perf_counter()
+def learn(data, epochs, batch_size, rate, seed=0):
     steps = epochs * (len(data.train[1]) // batch_size)
     optimizer = optax.adamw(optax.cosine_onecycle_schedule(steps, rate), weight_decay=0.05)
     key = jax.random.key(seed)
     run = jc.fit(model, optimizer, data.train, key=key, epochs=epochs, batch_size=batch_size)
-    accuracy = jc.evaluate(model, run.params, run.state, data.test)["accuracy"]
-    print(
-        f"test accuracy {accuracy:.2%} after {epochs} epochs, {time.perf_counter() - began:.1f} s"
-    )
+    return jc.evaluate(model, run.params, run.state, data.test)["accuracy"]
+
+
+def main(name="fashion", seed=0):
+    load, *recipe = RECIPES[name]
+    data = load()
+    print(jc.summary(model, data.train[0][:1]))
+    began = time.perf_counter()
+    accuracy = learn(data, *recipe, seed)
+    print(f"test accuracy {accuracy:.2%}, in {time.perf_counter() - began:.1f} s")
     return accuracy
 
 

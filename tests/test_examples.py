@@ -53,7 +53,7 @@ def test_memory():
 
 def test_letter_r(tmp_path):
     taken = letter_r.main(tmp_path)
-    assert [name for name in taken if taken[name]] == ["R"]
+    assert [name for name in taken if not taken[name]] == ["R shifted 3", "R turned 90°", "T", "J"]
 
 
 def test_dropout(tmp_path):

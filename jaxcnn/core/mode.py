@@ -47,11 +47,15 @@ def fold(key: Array, name: str | ArrayLike) -> Array:
     return jax.random.fold_in(key, zlib.crc32(name.encode()) if isinstance(name, str) else name)
 
 
+def is_key(array: Any) -> bool:
+    return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
 def as_key(key: Any) -> Array:
     """`key` as a typed key, whether from `jax.random.key` or `jax.random.PRNGKey`."""
-    dtype = getattr(key, "dtype", None)
-    if dtype is not None and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+    if is_key(key):
         return key
+    dtype = getattr(key, "dtype", None)
     if dtype == jnp.uint32 and key.ndim:
         return jax.random.wrap_key_data(key)
     got = repr(key) if dtype is None else f"an array of {dtype} with shape {key.shape}"

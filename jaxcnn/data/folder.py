@@ -3,6 +3,7 @@
 import collections
 import functools
 import os
+import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,7 +22,9 @@ EXTENSIONS = frozenset(
 _SYSTEM_FOLDERS = frozenset(
     ["__macosx", "$recycle.bin", "system volume information", "@eadir", "lost+found", "__pycache__"]
 )
-_SPLITS = frozenset(["train", "training", "val", "valid", "validation", "dev", "test", "testing"])
+_SPLIT = re.compile(
+    r"(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|test(ing)?)(?![a-z])", re.IGNORECASE
+)
 _BATCHES_AHEAD = 2
 
 
@@ -144,12 +147,11 @@ def image_folder(
         )
     if not found:
         raise ValueError(f"There are no pictures in subfolders of {root}.")
-    if all(map(_is_split, found)):
+    if len(found) > 1 and len({_SPLIT.sub("*", name) for name in found}) == 1:
         raise ValueError(f"{root} holds the splits {list(found)}, not classes. Pass one of them.")
 
     if classes is None:
-        siblings = _entries(root.absolute().parent) if _is_split(root.absolute().name) else []
-        splits = [path for path in siblings if path.is_dir() and _is_split(path.name)]
+        splits = _other_splits(root.resolve())
         others = [c for path in splits for c in _entries(path) if c.is_dir() and any(_pictures(c))]
         classes = sorted({*found, *(_composed(path.name) for path in others)})
     names = tuple(map(_composed, classes))
@@ -190,9 +192,12 @@ def _is_picture(path: Path) -> bool:
     return path.suffix.lower() in EXTENSIONS and not path.is_dir()
 
 
-def _is_split(name: str) -> bool:
-    words = name.lower().replace("-", " ").replace("_", " ").split()
-    return not _SPLITS.isdisjoint(word.rstrip("0123456789") for word in words)
+def _other_splits(root: Path) -> list[Path]:
+    """The folders beside `root` whose names differ only in the split: `seg_train`, `seg_test`."""
+    if not _SPLIT.search(root.name):
+        return []
+    family = _SPLIT.sub("*", root.name)
+    return [p for p in _entries(root.parent) if p.is_dir() and _SPLIT.sub("*", p.name) == family]
 
 
 def _composed(name: str) -> str:

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxcnn.core.layer import Layer, Params, as_layer, factory, is_factory
 from jaxcnn.core.printing import format_value
 from jaxcnn.core.settings import require_number
+from jaxcnn.kernels.gelu import exact_gelu
 from jaxcnn.kernels.norm import widen
 from jaxcnn.layers.base import (
     Weight,
@@ -80,8 +81,7 @@ def gelu(*, approximate: bool = False) -> Layer:
     """`x` times the normal distribution function of `x`; `approximate` takes the tanh form."""
     if approximate:
         return _on_floats(jax.nn.gelu)
-    # `jax.nn.gelu` goes through `erfc`, which takes XLA several times as long as `erf`.
-    return _on_floats(lambda x: x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5)))
+    return _on_floats(exact_gelu)
 
 
 @factory

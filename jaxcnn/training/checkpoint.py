@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxcnn.core.atomic import PARTIAL_SUFFIX
+from jaxcnn.core.mode import is_key
 from jaxcnn.core.paths import flatten_paths, walk
 from jaxcnn.core.printing import format_value
 from jaxcnn.core.shapes import describe
@@ -132,7 +133,7 @@ def _state(
     leaves = []
     for name, shape in flatten_paths(shapes).items():
         leaf: Any = arrays.pop(prefix + name, None)
-        if leaf is not None and files.is_key(shape):
+        if leaf is not None and is_key(shape):
             leaf = jax.random.wrap_key_data(leaf)
         if leaf is None or (leaf.shape, leaf.dtype) != (shape.shape, shape.dtype):
             got = "nothing" if leaf is None else f"{leaf.dtype} {leaf.shape}"

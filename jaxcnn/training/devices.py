@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxcnn.core.mode import is_key
 from jaxcnn.core.shapes import PyTree
 
 _AXIS = "devices"
@@ -37,7 +38,19 @@ class Devices:
         """`tree` whole on every device or, with `split`, divided along its first axis."""
         if self.count == 1:
             return jax.device_put(tree, self.first)
-        return jax.device_put(tree, self.split if split else self.whole)
+        sharding = self.split if split else self.whole
+        if not self.several_processes:
+            return jax.device_put(tree, sharding)
+
+        def from_local(leaf: Any) -> Any:
+            if is_key(leaf):
+                data = from_local(jax.random.key_data(leaf))
+                return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
+            return jax.make_array_from_callback(
+                np.shape(leaf), sharding, np.asarray(leaf).__getitem__
+            )
+
+        return jax.tree.map(from_local, tree)
 
     def divide(self, batch: PyTree) -> PyTree:
         """Inside a program: divide a batch, whether or not its size is a multiple of the count."""

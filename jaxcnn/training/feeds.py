@@ -19,6 +19,7 @@ from jaxcnn.training.step import Batch
 RESIDENT_BYTES = 2**30
 #: Other data is sent in blocks of about this size.
 BLOCK_BYTES = 2**24
+_MOST_BATCHES_A_BLOCK = 64
 
 Check = Callable[[Batch], None]
 
@@ -91,7 +92,7 @@ class Stream:
         first = list(itertools.islice(opened, 1))
         if not first:
             raise ValueError("The data is empty: it gave no batches.")
-        self.example = _as_arrays(split(first[0]))
+        self.example = jax.tree.map(np.array, _as_arrays(split(first[0])))
         self.batch_size = count(self.example)
         self._opened: Iterator[Any] | None = itertools.chain(first, opened)
 
@@ -110,18 +111,14 @@ class Stream:
             self.source.set_epoch(epoch)
             self._opened = None
         for _, alike in itertools.groupby(self._read(), describe):
-            # Batches are copied as they come, since a loader may reuse its buffers.
             for first in alike:
-                room = min(_room(first, 1), self.steps or 64)
-                pool = jax.tree.map(lambda a, n=room: np.zeros((n, *a.shape), a.dtype), first)
-                steps = 0
-                for batch in itertools.chain([first], itertools.islice(alike, room - 1)):
-                    for target, leaf in zip(*map(jax.tree.leaves, (pool, batch)), strict=True):
-                        np.copyto(target[steps], leaf, casting="same_kind")
-                    steps += 1
-                order = np.arange(room * count(first), dtype=np.int32).reshape(1, room, -1)
-                flat = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), pool)
-                yield Block(flat, order.repeat(len(seeds), 0), steps)
+                room = min(_room(first, 1), _MOST_BATCHES_A_BLOCK)
+                batches = [first, *itertools.islice(alike, room - 1)]  # noqa: B031
+                # Every block has the same shape, so that all share one program.
+                filled = batches + [first] * (room - len(batches))
+                pool = jax.tree.map(lambda *parts: np.concatenate(parts), *filled)
+                order = np.arange(count(pool), dtype=np.int32).reshape(1, room, -1)
+                yield Block(pool, order.repeat(len(seeds), 0), len(batches))
 
     def batches(self) -> Iterator[tuple[Batch, int]]:
         return (_padded(batch, self.batch_size) for batch in self._read())
@@ -131,7 +128,8 @@ class Stream:
         number = 0
         for number, raw in enumerate(opened, start=1):
             try:
-                batch = _as_arrays(self.split(raw))
+                # A copy, since a loader may refill its buffers while the device still reads them.
+                batch = jax.tree.map(np.array, _as_arrays(self.split(raw)))
                 for check in self.checks:
                     check(batch)
             except ValueError as error:

@@ -12,6 +12,7 @@ import safetensors
 import safetensors.numpy
 
 from jaxcnn.core.atomic import write_atomically
+from jaxcnn.core.mode import is_key
 
 FORMAT_VERSION = 1
 _ENTRY = "jaxcnn"
@@ -62,10 +63,6 @@ def _details(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
             f"version {FORMAT_VERSION}. Upgrade jaxcnn."
         )
     return details
-
-
-def is_key(array: Any) -> bool:
-    return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def _raw(array: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcnn.core.layer import Params, State
-from jaxcnn.core.mode import eval_mode, fold
+from jaxcnn.core.mode import eval_mode, fold, is_key
 from jaxcnn.core.shapes import PyTree
 from jaxcnn.training.devices import Devices
 from jaxcnn.training.step import Batch, Trainer, TrainState
@@ -96,8 +96,7 @@ class Programs:
 
 
 def _stack(*leaves: Any) -> Any:
-    is_key = jax.dtypes.issubdtype(leaves[0].dtype, jax.dtypes.prng_key)
-    if is_key:
+    if is_key(leaves[0]):
         data = np.stack([jax.random.key_data(leaf) for leaf in leaves])
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaves[0]))
     return np.stack(leaves)

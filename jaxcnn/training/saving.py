@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxcnn.core.layer import Layer, Params, State, as_layer
 from jaxcnn.core.matching import check_weights
+from jaxcnn.core.mode import is_key
 from jaxcnn.core.paths import flatten_paths, unflatten_paths
 from jaxcnn.core.shapes import PyTree
 from jaxcnn.training import files
@@ -53,6 +54,6 @@ def _require_plain(tree: Any, path: str, root: bool = True) -> None:
             if not isinstance(name, str) or not name or "/" in name:
                 raise ValueError(f"Names must be text without '/', but {path} has {name!r}.")
             _require_plain(branch, f"{path}/{name}", root=False)
-    elif root or not hasattr(tree, "dtype") or files.is_key(tree):
+    elif root or not hasattr(tree, "dtype") or is_key(tree):
         got = type(tree).__name__
         raise TypeError(f"save takes nested dicts of arrays of numbers, but {path} is a {got}.")

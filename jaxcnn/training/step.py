@@ -21,6 +21,10 @@ from jaxcnn.training.objective import Metrics, Objective, Score
 Batch = tuple[PyTree, PyTree]
 Augment = Callable[[Array, PyTree, PyTree], Batch]
 
+# Line searches and SAM refuse arguments that they do not use, and a chain does not say what its
+# members take. So these sets are tried in turn, while the step is traced.
+_EXTRA_ARGUMENTS = (("value", "grad", "value_fn"), ("grad_fn",), ("obj_fn",), ())
+
 
 class TrainState(NamedTuple):
     """Everything that a step changes. `ema` is `None` unless weights are averaged."""
@@ -75,16 +79,14 @@ class Trainer:
             return forward(params)[0]
 
         (loss, (state, scores)), grads = jax.value_and_grad(forward, has_aux=True)(carry.params)
-        updates, opt_state = self.optimizer.update(
-            grads,
-            carry.opt_state,
-            carry.params,
-            value=loss,
-            grad=grads,
-            value_fn=loss_at,
-            obj_fn=loss_at,
-            grad_fn=jax.grad(loss_at),
-        )
+        extras = {
+            "value": loss,
+            "grad": grads,
+            "value_fn": loss_at,
+            "obj_fn": loss_at,
+            "grad_fn": jax.grad(loss_at),
+        }
+        updates, opt_state = self._update(grads, carry, extras)
         params: Any = optax.apply_updates(carry.params, updates)
         stepped = TrainState(
             params, state, opt_state, self._averaged(carry, params), carry.step + 1
@@ -103,6 +105,16 @@ class Trainer:
     def example(self, batch: Batch) -> Batch:
         """The shapes of `batch` after augmentation."""
         return jax.eval_shape(lambda b: self.augmented(jax.random.key(0), b), abstract(batch))
+
+    def _update(self, grads: Params, carry: TrainState, extras: dict[str, Any]) -> Any:
+        errors = []
+        for names in _EXTRA_ARGUMENTS:
+            try:
+                given = {name: extras[name] for name in names}
+                return self.optimizer.update(grads, carry.opt_state, carry.params, **given)
+            except (TypeError, ValueError) as error:
+                errors.append(error)
+        raise errors[0]
 
     def _averaged(self, carry: TrainState, params: Params) -> Any:
         if self.ema is None:

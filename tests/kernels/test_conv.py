@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxcnn.kernels.conv import chunks, conv, cpu, depthwise, patches, rule, winograd, xla
+from jaxcnn.kernels.conv import chunks, conv, cpu, depthwise, folding, patches, rule, winograd, xla
 from jaxcnn.kernels.conv.problem import Convolution, Direction
 from jaxcnn.kernels.window import Window
 from tests.helpers import assert_close, normal
@@ -104,12 +104,24 @@ def test_depthwise(case):
     )
 
 
+@settings(max_examples=12)
+@given(problems(), st.integers(2, 4))
+def test_folding(case, columns):
+    def plain(a, b, direction, conv):
+        return xla.ALGORITHMS[direction](a, b, conv)
+
+    options = {"outputs": columns, "solver": plain}
+    check_algorithms(
+        {d: functools.partial(folding.solve, direction=d, **options) for d in Direction}, *case
+    )
+
+
 REALISTIC = [
     (square(17, 3, 48, 56), 7),
     (square(15, 5, 24, 32), 7),
     (square(14, 7, 32, 32), 7),
     (square(9, 3, 32, 32, rank=3), 3),
-    (square(21, 3, 3, 16), 7),
+    (square(21, 3, 3, 32), 7),
     (square(40, 5, 16, 4, rank=1), 7),
     (square(13, 3, 8, 16, stride=2), 7),
     (square(4, 3, 8, 8, stride=2), 7),
@@ -128,6 +140,7 @@ def test_chunks_that_do_not_divide_the_batch(problem, batch, monkeypatch):
 def test_those_shapes_reach_every_path():
     plain = [case for case in REALISTIC if case[0].groups in (1, case[0].inputs)]
     chosen = {(d, rule.choose(d, *case, vmapped=False)) for case in plain for d in Direction}
+    assert {rule.columns_to_fold(*case) for case in plain} == {1, 2, 4}
     modules = xla, winograd, patches, depthwise
     assert chosen == {
         *((Direction.OUTPUT, module.output) for module in modules),

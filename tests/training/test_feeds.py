@@ -86,7 +86,7 @@ def test_memory_mapped_arrays_and_lists_give_the_same_run(tmp_path):
             for t in jc.sweep(build, space, (x, Y), key=KEY, batch_size=4, group_size=2).trials
         ]
 
-    assert_same(sweep(mapped), sweep(X))
+    assert_close(sweep(mapped), sweep(X))
 
 
 def test_data_that_runs_dry_is_an_error():

@@ -121,11 +121,22 @@ def test_nothing_keeps_a_model_alive():
         optax.chain(optax.sgd(0.5), optax.scale_by_backtracking_linesearch(5)),
         optax.chain(SGD, optax.contrib.reduce_on_plateau()),
         optax.contrib.sam(SGD, optax.sgd(0.01), opaque_mode=True),
+        optax.contrib.sophia(0.02),
         optax.MultiSteps(SGD, 2),
         optax.inject_hyperparams(optax.sgd)(0.1),
         optax.noisy_sgd(0.1, 1e-6, key=0),
     ],
-    ids=["lbfgs", "polyak", "backtracking", "plateau", "sam", "multi-step", "injected", "noisy"],
+    ids=[
+        "lbfgs",
+        "polyak",
+        "backtracking",
+        "plateau",
+        "sam",
+        "sophia",
+        "multi-step",
+        "injected",
+        "noisy",
+    ],
 )
 def test_any_optimizer(optimizer):
     losses = fit(optimizer=optimizer, epochs=4).history["loss"]

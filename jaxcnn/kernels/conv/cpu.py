@@ -7,19 +7,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcnn.kernels.conv import patches
+from jaxcnn.kernels.conv import folding, patches
 from jaxcnn.kernels.conv.chunks import chunk_size, map_chunks
 from jaxcnn.kernels.conv.problem import Convolution, Direction
-from jaxcnn.kernels.conv.rule import choose
+from jaxcnn.kernels.conv.rule import choose, columns_to_fold
 from jaxcnn.kernels.norm import widen
 
 
 def convolve(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
     """Compute `direction` from its operands, which may share leading axes of separate problems."""
     stack = a.shape[: -conv.window.rank - 2]
+    # XLA starts each operation as soon as it can. Tied to the samples, a kernel is not transformed
+    # at the program's start and then held, and no later operation repeats this one to fuse it.
+    a, b = lax.optimization_barrier((a, b))
     wide = [widen(v).reshape(-1, *v.shape[len(stack) :]) for v in (a, b)]
     result = _grouped(*wide, direction, conv)
-    return result.reshape(*stack, *result.shape[1:]).astype(a.dtype)
+    return lax.optimization_barrier(result.reshape(*stack, *result.shape[1:]).astype(a.dtype))
 
 
 def _grouped(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
@@ -42,10 +45,17 @@ def _grouped(a: Array, b: Array, direction: Direction, conv: Convolution) -> Arr
 def _stacked(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
     """Large problems run one after another, each in the cache; small ones as batched matmuls."""
     size = chunk_size(len(a), a.shape[1] * patches.values_per_sample(conv))
-    solve = functools.partial(_single, direction=direction, conv=conv, vmapped=size > 1)
+    solve = functools.partial(_folded, direction=direction, conv=conv, vmapped=size > 1)
     if size == 1:
         return map_chunks(lambda a, b: solve(a[0], b[0])[None], 1, a, b)
     return map_chunks(jax.vmap(solve), size, a, b)
+
+
+def _folded(a: Array, b: Array, direction: Direction, conv: Convolution, vmapped: bool) -> Array:
+    solve, columns = functools.partial(_single, vmapped=vmapped), columns_to_fold(conv, len(a))
+    if columns > 1:
+        return folding.solve(a, b, direction, conv, columns, solve)
+    return solve(a, b, direction, conv)
 
 
 def _single(a: Array, b: Array, direction: Direction, conv: Convolution, vmapped: bool) -> Array:

@@ -17,7 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxcnn.kernels.conv import cpu, xla
-from jaxcnn.kernels.conv.problem import Convolution, Direction
+from jaxcnn.kernels.conv.problem import Convolution, Direction, Solver
 from jaxcnn.kernels.window import Window
 
 conv_p = Primitive("jaxcnn_conv")
@@ -67,12 +67,12 @@ def _depth(operand: Any, conv: Convolution) -> int:
 
 def _transpose(first: bool, cotangent: Array, a: Any, b: Any, **params: Any) -> Array:
     """Put the cotangent in the result's place, and solve for the operand that it replaces."""
-    roles = {Direction.OUTPUT: "xwy", Direction.INPUT: "ywx", Direction.KERNEL: "xyw"}
-    current = roles[params["direction"]]
-    values = dict(zip(current, (a, b, cotangent), strict=True))
-    wanted = current[0 if first else 1]
-    direction, (one, other, _) = next(item for item in roles.items() if item[1][2] == wanted)
-    return conv_p.bind(values[one], values[other], **{**params, "direction": direction})
+    direction = params["direction"]
+    values = dict(zip((*direction.operands, direction), (a, b, cotangent), strict=True))
+    wanted = direction.operands[0 if first else 1]
+    return conv_p.bind(
+        *(values[role] for role in wanted.operands), **{**params, "direction": wanted}
+    )
 
 
 def _batch(operands: Any, axes: Any, **params: Any) -> tuple[Array, int]:
@@ -103,15 +103,17 @@ def _on_cpu(a: Array, b: Array, direction: Direction, conv: Convolution) -> Arra
     return (cpu.convolve if known else _by_xla)(a, b, direction, conv)
 
 
-def _lowering(fn: Callable[..., Array]) -> Callable:
+def _lowering(fn: Solver) -> Callable:
     def lower(
         context: Any, a: Any, b: Any, *, direction: Direction, conv: Convolution, precision: Any
     ) -> Any:
         devices = context.module_context.axis_context
         sharded = isinstance(devices, mlir.ShardingContext) and devices.num_devices > 1
-        solve = functools.partial(fn, direction=direction, conv=replace(conv, sharded=sharded))
+        problem = replace(conv, sharded=sharded)
         with jax.default_matmul_precision(precision):
-            return mlir.lower_fun(solve, multiple_results=False)(context, a, b)
+            return mlir.lower_fun(
+                lambda a, b: fn(a, b, direction, problem), multiple_results=False
+            )(context, a, b)
 
     return lower
 

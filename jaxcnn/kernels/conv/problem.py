@@ -17,6 +17,13 @@ class Direction(enum.Enum):
     INPUT = "(y, w) -> x"
     KERNEL = "(x, y) -> w"
 
+    @property
+    def operands(self) -> tuple["Direction", "Direction"]:
+        """The other two, in the order in which they are given."""
+        order = Direction.INPUT, Direction.OUTPUT, Direction.KERNEL
+        first, second = (other for other in order if other is not self)
+        return first, second
+
 
 @dataclass(frozen=True)
 class Convolution:
@@ -47,3 +54,4 @@ class Convolution:
 
 
 Algorithm = Callable[[Array, Array, Convolution], Array]
+Solver = Callable[[Array, Array, Direction, Convolution], Array]

@@ -27,7 +27,7 @@ _POINTS = (0.0, 1.0, -1.0, 2.0, -0.5, -2.0, 0.5)
 
 def most_points(size: int, rank: int) -> int:
     """The longest tile that keeps float32's relative error under 2e-5."""
-    return 6 if size <= 3 or rank > 2 else 8
+    return 6 if rank > 2 else 7 if size <= 3 else 8
 
 
 def tiling(window: Window) -> Window:
