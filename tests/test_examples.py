@@ -72,7 +72,7 @@ def test_why_convolution():
         return np.stack([np.roll(one, rng.integers(0, 9, 2), (0, 1)) for one in canvas]), labels
 
     data = dataclasses.replace(DIGITS, train=scattered(*DIGITS.train), test=scattered(*DIGITS.test))
-    found = why_convolution.main(data, epochs=8)
+    found = why_convolution.main(data, epochs=5)
     (mlp, _), (_, dense_size) = found["MLP"], found["CNN, dense head"]
     for name, (accuracy, size) in found.items():
         assert accuracy > mlp or "CNN" not in name

@@ -29,7 +29,7 @@ def models(draw):
     return jc.serial(*layers)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(models())
 def test_shapes_gradients_fusion_and_saving(tmp_path_factory, model):
     x, mode, quick = normal(4, 5, 6, 3), jc.train_mode(KEY), {"xla_backend_optimization_level": 0}

@@ -26,6 +26,21 @@ def make_batch(network: Network) -> tuple[np.ndarray, np.ndarray]:
     return x, rng.integers(outputs[-1], size=outputs[:-1], dtype=np.int32)
 
 
+def fill(shapes):
+    """Weights of a sane scale. Initialisers are not what is timed, and take long to compile."""
+    rng = np.random.default_rng(0)
+
+    def draw(leaf):
+        if leaf.ndim < 2 or leaf.dtype.kind != "f":
+            return jax.device_put(
+                np.full(leaf.shape, 0.5 if leaf.dtype.kind == "f" else 1, leaf.dtype)
+            )
+        fan = leaf.size / max(leaf.shape[0], leaf.shape[-1])
+        return jax.device_put(rng.standard_normal(leaf.shape, np.float32) / np.float32(fan**0.5))
+
+    return jax.tree.map(draw, shapes)
+
+
 def make_step(model: Model, optimizer: optax.GradientTransformation) -> Callable:
     def step(carry, batch):
         params, state, opt_state, key = carry
@@ -40,7 +55,7 @@ def make_step(model: Model, optimizer: optax.GradientTransformation) -> Callable
 def prepare(model: Model, network: Network, job: str, version: str) -> Prepared:
     key, optimizer = jax.random.key(0), optax.adam(1e-3)
     x, y = batch = jax.device_put(make_batch(network))
-    params, state = model.init(key, x[:2])
+    params, state = fill(jax.eval_shape(model.init, key, x[:2]))
     step, carry, units = make_step(model, optimizer), None, 1
 
     def infer(params, state, x):
@@ -77,7 +92,7 @@ def prepare(model: Model, network: Network, job: str, version: str) -> Prepared:
         raise Unsupported(job)
     compiled = jax.jit(fn, donate_argnums=() if carry is None else 0)
     if carry is not None:
-        carry = jax.tree.map(jnp.copy, carry)
+        carry = jax.tree.map(lambda leaf: jax.device_put(leaf, may_alias=False), carry)
 
     def run() -> float:
         nonlocal carry

@@ -1,7 +1,7 @@
 """Random masks from a keyed hash of each value's position.
 
-`jax.random.bernoulli` runs twenty rounds of Threefry for every value. Here Threefry draws two
-words for the whole mask, and four multiplications per value do the rest. That is cheap enough for
+`jax.random.bernoulli` runs twenty rounds of Threefry for every value. Here the key is mixed into
+two words for the whole mask, and four multiplications per value do the rest. That is cheap enough for
 XLA to fuse into the mask's consumers, so the mask is never stored. Every platform draws the same.
 """
 
@@ -19,7 +19,10 @@ _BITS = 24
 
 def keep_mask(key: Array, rate: ArrayLike, shape: tuple[int, ...]) -> Array:
     """Booleans of `shape`, each false with probability `rate`."""
-    first, second = jax.random.bits(key, (2,), jnp.uint32)
+    first, second = np.uint32(0x9E3779B9), np.uint32(0x7F4A7C15)
+    for word in jnp.unstack(jax.random.key_data(key)):
+        first = _avalanche(first ^ word) + second
+        second = _avalanche(second + word) ^ first
     position = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
     noise = _avalanche(_avalanche(position + first) ^ second)
     threshold = jnp.asarray(rate, jnp.float32) * 2**_BITS

@@ -44,6 +44,11 @@ def standardize(
     drift = mean - centre
     centred = wide - centre
     var = average(centred * centred) - drift * drift
-    gain = scale * lax.rsqrt(var + epsilon)
-    y = centred * spread(gain, x.shape) + spread(bias - drift * gain, x.shape)
+    inverse = lax.rsqrt(var + epsilon)
+    if x.ndim - 1 in axes:
+        # The moments vary where the weights do not, so their product would be as large as `x`.
+        y = (centred - drift) * inverse * spread(scale, x.shape) + spread(bias, x.shape)
+    else:
+        gain = scale * inverse
+        y = centred * spread(gain, x.shape) + spread(bias - drift * gain, x.shape)
     return y.astype(x.dtype), mean, var

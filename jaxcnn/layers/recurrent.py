@@ -17,10 +17,10 @@ from jaxcnn.layers.base import (
     Initializer,
     Shape,
     Weight,
-    add_bias,
     bias_weight,
     draw,
     lecun_uniform,
+    per_channel,
     probes,
     require_float,
     require_match,
@@ -29,8 +29,9 @@ from jaxcnn.layers.base import (
 from jaxcnn.layers.dense import matmul
 from jaxcnn.layers.sharding import keep_batch_sharding
 
+Gates = list[Array]
 #: `cell(from the input, from the hidden state, carry)` gives the next carry, hidden state first.
-Cell = Callable[[Array, Array, tuple[Array, ...]], tuple[Array, ...]]
+Cell = Callable[[Gates, Gates, tuple[Array, ...]], tuple[Array, ...]]
 
 
 @factory
@@ -59,8 +60,8 @@ def rnn(
         ((2, 5, 4), (2, 4))
     """
 
-    def cell(given: Array, recalled: Array, carry: tuple[Array, ...]) -> tuple[Array]:
-        return (activation(given + recalled),)
+    def cell(given: Gates, recalled: Gates, carry: tuple[Array, ...]) -> tuple[Array]:
+        return (activation(given[0] + recalled[0]),)
 
     weights = _weights(features, 1, use_bias, kernel_init, bias_init)
     return _recurrent(cell, weights, 1, last, reverse, carry)
@@ -82,8 +83,8 @@ def lstm(
     Params: `kernel`, `recurrent_kernel` and `bias`, for the input, forget, cell and output gates.
     """
 
-    def cell(given: Array, recalled: Array, carry: tuple[Array, ...]) -> tuple[Array, Array]:
-        admit, keep, candidate, show = jnp.split(given + recalled, 4, -1)
+    def cell(given: Gates, recalled: Gates, carry: tuple[Array, ...]) -> tuple[Array, Array]:
+        admit, keep, candidate, show = map(jnp.add, given, recalled)
         memory = sigmoid(keep) * carry[1] + sigmoid(admit) * jnp.tanh(candidate)
         return sigmoid(show) * jnp.tanh(memory), memory
 
@@ -108,10 +109,9 @@ def gru(
     candidate gates.
     """
 
-    def cell(given: Array, recalled: Array, carry: tuple[Array, ...]) -> tuple[Array]:
-        now, before = jnp.split(given, 3, -1), jnp.split(recalled, 3, -1)
-        reset, keep = sigmoid(now[0] + before[0]), sigmoid(now[1] + before[1])
-        candidate = jnp.tanh(now[2] + reset * before[2])
+    def cell(given: Gates, recalled: Gates, carry: tuple[Array, ...]) -> tuple[Array]:
+        reset, keep = sigmoid(given[0] + recalled[0]), sigmoid(given[1] + recalled[1])
+        candidate = jnp.tanh(given[2] + reset * recalled[2])
         return (candidate + keep * (carry[0] - candidate),)
 
     common = _weights(features, 3, use_bias, kernel_init, bias_init)
@@ -156,19 +156,31 @@ def _recurrent(
         require_match("params", params, weights(x.shape), x.shape)
         require_only("state", state, ())
         x = jnp.asarray(x)
-        recurrent = jnp.asarray(params["recurrent_kernel"], x.dtype)
-        start = _start(given, parts, jnp.zeros_like(widen(x), shape=(x.shape[0], len(recurrent))))
+        features, width = params["recurrent_kernel"].shape
+        # A matmul for each gate is faster than one for all, whose result must then be cut up.
+        gates = {name: jnp.split(value, width // features, -1) for name, value in params.items()}
 
-        def step(carry: tuple[Array, ...], given: Array) -> tuple[tuple[Array, ...], Array]:
-            recalled = matmul(carry[0].astype(x.dtype), recurrent)
-            if "recurrent_bias" in params:
-                recalled = add_bias({"bias": params["recurrent_bias"]}, recalled)
-            carry = cell(widen(given), widen(recalled), carry)
+        def project(v: Array, prefix: str) -> Gates:
+            products = [
+                widen(matmul(v.astype(x.dtype), kernel)) for kernel in gates[f"{prefix}kernel"]
+            ]
+            biases = gates.get(f"{prefix}bias")
+            return (
+                [p + per_channel(b, p) for p, b in zip(products, biases, strict=True)]
+                if biases
+                else products
+            )
+
+        def step(carry: tuple[Array, ...], given: Gates) -> tuple[tuple[Array, ...], Array]:
+            # The gates are cheaper to work out again than to store for every step.
+            carry = jax.checkpoint(cell, prevent_cse=False)(
+                given, project(carry[0], "recurrent_"), carry
+            )
             return carry, carry[0].astype(x.dtype)
 
-        # The input's share of every step is one large matmul, outside the loop.
-        projected = add_bias(params, matmul(x.swapaxes(0, 1), params["kernel"]))
-        end, hidden = lax.scan(step, start, projected, reverse=reverse)
+        start = _start(given, parts, jnp.zeros_like(widen(x), shape=(x.shape[0], features)))
+        # The input's share of every step is worked out at once, outside the loop.
+        end, hidden = lax.scan(step, start, project(x.swapaxes(0, 1), ""), reverse=reverse)
         y = end[0].astype(x.dtype) if last else hidden.swapaxes(0, 1)
         return ((y, end if parts > 1 else end[0]) if carries else y), {}
 

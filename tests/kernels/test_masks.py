@@ -18,7 +18,7 @@ def test_the_share_dropped_is_the_rate_traced_or_not(rate):
 def test_no_lag_correlates_within_a_mask_or_between_two():
     first, second = (
         np.fft.rfft(2.0 * np.asarray(keep_mask(k, 0.5, (COUNT,))) - 1)
-        for k in jax.random.split(KEY)
+        for k in (KEY, jax.random.key(1))
     )
     within, between = (np.fft.irfft(first * other.conj()) for other in (first, second))
     # The largest of this many normal values is about 4.7 standard deviations.
