@@ -1,4 +1,4 @@
-"""A Siamese network, a variational autoencoder, and two inputs with two outputs, all through `fit`."""
+"""A Siamese network, a variational autoencoder, and two inputs and outputs, through `fit`."""
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,7 @@ def siamese():
 
 
 def autoencoder():
-    """Squeeze an image through eight noisy numbers. The loss needs the code as well as the image."""
+    """Squeeze an image through eight noisy numbers. The loss needs the code and the image."""
 
     def sample(params, state, code, mode):
         noise = jax.random.normal(mode.key, code["mean"].shape) if mode.training else 0

@@ -81,9 +81,7 @@ def main(out=Path("out")):
     needed = (votes["R"][0] - votes["R"][1]) / 2
     taken = {name: bool(pro - con >= needed) for name, (pro, con) in votes.items()}
     for name, (pro, con) in votes.items():
-        print(
-            f"{name:14} for {pro:.2f}  against {con:.2f}  {'taken for R' if taken[name] else 'not R'}"
-        )
+        print(f"{name:14} for {pro:.2f}  against {con:.2f}  {'R' if taken[name] else 'not R'}")
     print(
         "copies of R that it misses:",
         [name for name in taken if name[0] == "R" and not taken[name]],

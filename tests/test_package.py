@@ -39,7 +39,8 @@ before = dict(os.environ), dict(jax.config.values)
 import jaxcnn
 assert before == (dict(os.environ), dict(jax.config.values))
 jax.config.update("jax_num_cpu_devices", 2)  # An error once a device has been touched.
-print(sorted({"matplotlib", "PIL", "sklearn", "pooch", "huggingface_hub", "torch"} & set(sys.modules)))
+extras = {"matplotlib", "PIL", "sklearn", "pooch", "huggingface_hub", "torch"}
+print(sorted(extras & set(sys.modules)))
 """
     assert python("-c", script).strip() == "[]"
 

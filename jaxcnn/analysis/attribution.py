@@ -37,7 +37,7 @@ def grad_cam(
     *,
     normalize: bool = True,
 ) -> Array:
-    """Grad-CAM: the feature maps at `path`, weighted by the score's mean gradient, summed and cut at 0.
+    """The feature maps at `path`, weighted by the score's mean gradient, summed and cut at 0.
 
     `path` defaults to the last layer with a spatial output, and `classes` is as in `saliency`. The
     result has the maps' size, `(N, height, width)`. With `normalize`, each sample's peak is 1.
@@ -95,6 +95,7 @@ def _score(outputs: Array, classes: ArrayLike | None) -> Array:
         fits = bool(np.isin(np.asarray(classes), range(width)).all())
     if not fits:
         raise ValueError(
-            f"classes must be one integer from 0 to {width - 1}, or {count} of them, but got {classes}."
+            f"classes must be one integer from 0 to {width - 1}, or {count} of them, "
+            f"but got {classes}."
         )
     return jnp.take_along_axis(widen(outputs), jnp.broadcast_to(chosen, (count,))[:, None], 1).sum()

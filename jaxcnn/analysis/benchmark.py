@@ -29,7 +29,7 @@ class Timing:
     seconds: float
     spread: float
     images_per_second: float
-    #: Counted as for the direct method, so an algorithm that skips work can pass the hardware's peak.
+    #: Counted as for the direct method, so Winograd's can pass the hardware's peak.
     flops_per_second: float
     #: Arguments, results and temporaries, as the compiler planned them.
     memory_bytes: int

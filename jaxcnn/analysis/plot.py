@@ -1,4 +1,4 @@
-"""Plots. Each returns a matplotlib figure, made without pyplot: save it, or show it in a notebook."""
+"""Plots. Each returns a matplotlib figure, made without pyplot, for `savefig`."""
 
 import math
 from collections.abc import Sequence
@@ -77,7 +77,7 @@ def filters(kernel: ArrayLike, most: int = 64) -> Figure:
 
 
 def feature_maps(maps: ArrayLike, most: int = 32) -> Figure:
-    """The channels of one sample's activations `(height, width, channels)`, each on its own scale."""
+    """One sample's activations `(height, width, channels)`, each channel on its own scale."""
     channels = np.moveaxis(
         _array("maps", maps, 3, "(height, width, channels) of one sample"), -1, 0
     )

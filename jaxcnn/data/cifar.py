@@ -22,7 +22,7 @@ def cifar10(directory: str | os.PathLike[str]) -> Dataset:
 
 
 def cifar100(directory: str | os.PathLike[str], *, coarse: bool = False) -> Dataset:
-    """CIFAR-100, from the unpacked `cifar-100-binary.tar.gz`; `coarse` takes its 20 superclasses."""
+    """CIFAR-100, from the unpacked `cifar-100-binary.tar.gz`; `coarse` gives 20 classes."""
     folder = Path(directory)
     level, column, count = ("coarse", 0, 20) if coarse else ("fine", 1, 100)
     classes = _names(folder, f"{level}_label_names.txt", count)

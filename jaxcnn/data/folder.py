@@ -16,8 +16,9 @@ from jaxcnn.data.dataset import Labelled, hold_out
 from jaxcnn.data.images import Size, as_height_and_width, read_image
 
 #: Files with these endings are pictures. One that Pillow cannot decode is an error, not a skip.
-EXTENSIONS = frozenset(
-    ".avif .bmp .gif .heic .heif .jfif .jp2 .jpe .jpeg .jpg .jxl .pbm .pgm .png .pnm .ppm .tga .tif .tiff .webp".split()  # noqa: SIM905
+EXTENSIONS = (
+    *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"),
+    *(".jxl", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
 )
 _SYSTEM_FOLDERS = frozenset(
     ["__macosx", "$recycle.bin", "system volume information", "@eadir", "lost+found", "__pycache__"]
@@ -30,7 +31,7 @@ _BATCHES_AHEAD = 2
 
 @dataclass(frozen=True, repr=False, eq=False)
 class ImageFolder:
-    """The pictures that `image_folder` found, in sorted order. None is decoded until it is needed."""
+    """The pictures that `image_folder` found, in sorted order. They are decoded on demand."""
 
     files: tuple[Path, ...]
     labels: np.ndarray
@@ -45,7 +46,7 @@ class ImageFolder:
         return f"ImageFolder({len(self)} images, {len(self.classes)} classes)"
 
     def arrays(self, *, workers: int | None = None) -> Labelled:
-        """All the `(images, labels)`, decoded in `workers` threads; by default one for each core."""
+        """All the `(images, labels)`, decoded in `workers` threads; by default one a core."""
         images = np.empty((len(self), *self.read(self.files[0]).shape), np.uint8)
         for index, (batch, _) in enumerate(self.stream(64, shuffle=False, workers=workers)):
             images[64 * index : 64 * (index + 1)] = batch
@@ -85,7 +86,7 @@ class ImageStream:
         return -(-len(self.folder) // self.batch_size)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's order. `fit` calls this, so a resumed run sees the same batches."""
+        """Choose the next pass's order. `fit` calls this, so that a resumed run agrees."""
         self.epoch = epoch
 
     def __iter__(self) -> Iterator[Labelled]:

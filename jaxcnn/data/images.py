@@ -27,7 +27,7 @@ def read_image(
         with pillow.open(path) as opened:
             if opened.width * opened.height > MOST_PIXELS:
                 raise ValueError(f"{opened.width}×{opened.height} is past {MOST_PIXELS:,} pixels")
-            # A large JPEG can be decoded at a fraction of its size. Twice what is needed loses nothing.
+            # A large JPEG decodes faster at a fraction of its size; twice the target is ample.
             opened.draft(None, (2 * max(height, width),) * 2)
             image = upright(opened, "L" if grey else "RGB")
             resize = operations.fit if crop else pillow.Image.resize

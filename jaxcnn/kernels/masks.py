@@ -1,8 +1,8 @@
 """Random masks from a keyed hash of each value's position.
 
 `jax.random.bernoulli` runs twenty rounds of Threefry for every value. Here the key is mixed into
-two words for the whole mask, and four multiplications per value do the rest. That is cheap enough for
-XLA to fuse into the mask's consumers, so the mask is never stored. Every platform draws the same.
+two words for the whole mask, and four multiplications per value do the rest. That is cheap enough
+for XLA to fuse into the mask's consumers, so it is never stored. Every platform draws the same.
 """
 
 import math

@@ -105,7 +105,7 @@ def random_affine(
 def random_erase(
     probability: ArrayLike = 0.5, *, most: ArrayLike = 0.33, value: ArrayLike = 0
 ) -> Layer:
-    """With `probability`, fill a box with `value`. It covers up to the share `most` of the image."""
+    """With `probability`, fill a box of up to the share `most` of the image with `value`."""
     require_number("probability", probability, 0, 1)
     require_number("most", most, 0, 1)
     require_number("value", value)
@@ -127,7 +127,7 @@ def color_jitter(
     saturation: ArrayLike = 0.0,
     hue: ArrayLike = 0.0,
 ) -> Layer:
-    """Scale brightness, contrast and saturation by up to those shares; turn hue by up to `hue` turns.
+    """Change brightness, contrast and saturation by up to those shares, and hue by `hue` turns.
 
     Images are grey or RGB, on any scale that has black at zero, so it belongs before `normalize`.
     """

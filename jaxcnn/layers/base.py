@@ -51,7 +51,7 @@ def on_array(fn: Callable[[Array], Array]) -> Layer:
 
 
 def random(fn: Callable[[Array, Array], Array], check: Callable[[Array], object]) -> Layer:
-    """A plain layer that is `fn(key, x)` in training and the identity otherwise; both `check` `x`."""
+    """A plain layer that checks `x`, and is `fn(key, x)` in training and else the identity."""
 
     def maybe(x: PyTree, mode: Mode) -> Array:
         x = jnp.asarray(require_array(x))

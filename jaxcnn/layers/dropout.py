@@ -18,7 +18,8 @@ def dropout(rate: ArrayLike) -> Layer:
     """Zero each value with probability `rate` in training, and scale up the rest.
 
     Example:
-        >>> y, _ = jc.dropout(0.5).apply({}, {}, jnp.ones((1, 99)), jc.train_mode(jax.random.key(0)))
+        >>> mode = jc.train_mode(jax.random.key(0))
+        >>> y, _ = jc.dropout(0.5).apply({}, {}, jnp.ones((1, 99)), mode)
         >>> jnp.unique(y).tolist()
         [0.0, 2.0]
     """
@@ -38,7 +39,7 @@ def channel_dropout(rate: ArrayLike) -> Layer:
 
 @factory
 def drop_path(rate: ArrayLike) -> Layer:
-    """Zero whole samples with probability `rate`. Last in a residual body, it is stochastic depth."""
+    """Zero whole samples with probability `rate`. In a residual body, it is stochastic depth."""
     return _masking(rate, lambda shape: (*shape[:1], *(1,) * (len(shape) - 1)))
 
 

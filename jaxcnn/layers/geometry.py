@@ -45,7 +45,7 @@ def spatial_size(shape: Ints, rank: int) -> Ints:
     if len(shape) != rank + 2:
         fix = "A size such as 3 means 2-D; (3,) is 1-D and (3, 3, 3) is 3-D."
         if len(shape) == rank + 1:
-            fix = f"Add the missing axis, with x[..., None] for channels or x[None] for a batch. {fix}"
+            fix = f"Add the missing axis: x[..., None] for channels, x[None] for a batch. {fix}"
         raise LayerError(f"needs input (batch, {_AXES[rank]}, channels), but got {shape}. {fix}")
     return shape[1:-1]
 

@@ -53,7 +53,7 @@ def normalize(mean: ArrayLike | Sequence[float], std: ArrayLike | Sequence[float
 
 @factory
 def cast(dtype: DTypeLike) -> Layer:
-    """Convert the input. Later layers follow its dtype, so `cast(jnp.bfloat16)` is mixed precision."""
+    """Convert the input. Later layers follow, so `cast(jnp.bfloat16)` is mixed precision."""
     target = jnp.dtype(dtype)
     return plain(lambda x, mode: jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(target), x))
 

@@ -73,7 +73,7 @@ def select(index: int | str) -> Layer:
 
 @factory
 def pad(padding: int | Sequence[int | tuple[int, int]], mode: str = "zeros") -> Layer:
-    """Pad the spatial axes by an integer (2-D) or a `(low, high)` pair each; `mode` is as in `conv`."""
+    """Pad by an integer (2-D) or a `(low, high)` pair per axis, in one of `conv`'s modes."""
     pairs = as_pairs(padding, len(padding) if isinstance(padding, tuple | list) else 2)
     require_choice("the number of padded axes", len(pairs), (1, 2, 3))
     require_choice("mode", mode, PADDING_MODES)

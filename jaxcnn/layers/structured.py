@@ -74,7 +74,7 @@ def monarch_dense(
     kernel_init: Initializer | None = None,
     bias_init: Initializer = zeros,
 ) -> Layer:
-    """Two block-diagonal matrices, with the first one's outputs dealt round the second one's blocks.
+    """Two block-diagonal matrices, with the first's outputs dealt round the second's blocks.
 
     Both widths must be multiples of `blocks`. With `m = min(in, features)`, every output depends on
     every input once `m >= blocks ** 2`.
@@ -117,7 +117,9 @@ def btt_dense(
     kernel_init: Initializer | None = None,
     bias_init: Initializer = zeros,
 ) -> Layer:
-    """A block tensor-train: `z[j,a,s] = Σ_i x[j,i] W1[j,i,a,s]`, `y[a,b] = Σ_js z[j,a,s] W2[a,j,s,b]`.
+    """A block tensor-train.
+
+    `z[j,a,s] = Σ_i x[j,i] W1[j,i,a,s]`, and then `y[a,b] = Σ_js z[j,a,s] W2[a,j,s,b]`.
 
     Each width is split into its two most equal factors, and `s` runs to `rank`. Any width works,
     but a prime one saves no weights.

@@ -23,7 +23,7 @@ def convnext(
     width: int = 96,
     rate: ArrayLike | None = None,
 ) -> Layer:
-    """Stages of `depths` blocks, doubling from `width`. Stochastic depth rises to `rate`, if given."""
+    """Stages of `depths` blocks, doubling from `width`. Stochastic depth rises to `rate`."""
     norm = layer_norm(1e-6)
 
     def block(features: int, number: int) -> Layer:

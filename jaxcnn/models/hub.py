@@ -50,7 +50,7 @@ _RUNNING_ORDER = {
 
 @dataclass(frozen=True, repr=False)
 class Pretrained:
-    """A model with its weights. It takes 0–255 images, and has the children `scale`, `body` and `head`."""
+    """A model with its weights. It takes 0–255 images, through `scale`, `body` and `head`."""
 
     model: Layer
     params: Params
@@ -66,7 +66,7 @@ class Pretrained:
         pillow = extras.require("PIL.Image", "data")
         if not isinstance(image, pillow.Image):
             raise TypeError(
-                f"Expected a Pillow image, but got a {type(image).__name__}. See PIL.Image.fromarray."
+                f"Expected a Pillow image, but got a {type(image).__name__}. See Image.fromarray."
             )
         image, shorter = upright(image, "RGB"), int(self.size / self.crop_share)
         sides = [int(shorter * side / min(image.size)) for side in image.size]
@@ -87,7 +87,8 @@ def pretrained(name: str | os.PathLike[str]) -> Pretrained:
     architecture = config.get("architecture") if isinstance(config, dict) else None
     if not isinstance(architecture, str) or architecture not in ARCHITECTURES:
         raise ValueError(
-            f"{name} has the architecture {architecture!r}, but jaxcnn knows timm's {', '.join(ARCHITECTURES)}."
+            f"{name} has the architecture {architecture!r}, but jaxcnn knows timm's "
+            f"{', '.join(ARCHITECTURES)}."
         )
     try:
         settings = config["pretrained_cfg"]

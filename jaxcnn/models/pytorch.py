@@ -65,7 +65,8 @@ def from_torch(
         except ValueError as error:
             shapes = {key: tensor.shape for key, tensor in found[name].items()}
             raise ValueError(
-                f"The module {name!r}, with {shapes}, does not fit {layers[path]} at {path!r}: {error}"
+                f"The module {name!r}, with {shapes}, does not fit "
+                f"{layers[path]} at {path!r}: {error}"
             ) from None
         leaves |= {join(path, leaf): value for leaf, value in converted.items()}
     if len(paths) != len(names):

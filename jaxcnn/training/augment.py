@@ -1,4 +1,4 @@
-"""Augmentations that change targets too: functions `(key, x, y) -> (x, y)` for `fit(augment=...)`."""
+"""Augmentations that change targets too: `(key, x, y) -> (x, y)`, for `fit(augment=...)`."""
 
 from collections.abc import Callable
 

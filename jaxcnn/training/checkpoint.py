@@ -53,7 +53,7 @@ class Checkpoints:
         self.folder.mkdir(parents=True, exist_ok=True)
         if any(self.folder.glob("run-*.safetensors")) and not resume:
             raise FileExistsError(
-                f"{folder} already holds a run. Pass resume=True to continue it, or use another folder."
+                f"{folder} already holds a run. Pass resume=True to continue it, or another folder."
             )
         if leads:
             for leftover in self.folder.glob(f".*{PARTIAL_SUFFIX}"):

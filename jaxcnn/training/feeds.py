@@ -66,7 +66,7 @@ class Arrays:
             yield Block(_take(self.data, rows.ravel()), local, min(room, steps - start))
 
     def batches(self) -> Iterator[tuple[Batch, int]]:
-        """Every sample once, in order: batches of one shape, each with its count of real samples."""
+        """Every sample once, in order: batches of one shape, with their counts of real ones."""
         for start in range(0, count(self.data), self.batch_size):
             yield _padded(_take(self.data, slice(start, start + self.batch_size)), self.batch_size)
 
@@ -82,8 +82,8 @@ class Stream:
     ) -> None:
         if passes > 1 and isinstance(source, Iterator):
             raise ValueError(
-                "The data is a generator or an iterator, which would be empty in the second epoch or trial. "
-                "Pass something that can be iterated again, such as a list or a DataLoader."
+                "The data is a generator or an iterator, which would be empty in the second epoch "
+                "or trial. Pass something that can be iterated again, such as a list."
             )
         self.source, self.split, self.requested = source, split, requested
         self.checks: list[Check] = []

@@ -59,8 +59,8 @@ def _details(path: Path, metadata: dict[str, str]) -> dict[str, Any]:
         raise ValueError(f"{path} is damaged: its description cannot be read.") from error
     if newer:
         raise ValueError(
-            f"{path} has the newer format version {details['version']}, but this jaxcnn reads up to "
-            f"version {FORMAT_VERSION}. Upgrade jaxcnn."
+            f"{path} has the newer format version {details['version']}, but this jaxcnn reads "
+            f"up to version {FORMAT_VERSION}. Upgrade jaxcnn."
         )
     return details
 

@@ -84,7 +84,7 @@ def check_classes(outputs: Any, targets: Any) -> None:
         fix = f"For independent labels, pass loss=jc.losses.binary_cross_entropy. {_FOR_REGRESSION}"
     else:
         wrong = ~((values >= 0) & (values < classes) & (values == np.round(values)))
-        needed = f"Labels must be whole numbers from 0 to {classes - 1}, as the model has {classes} outputs"
+        needed = f"Labels must be whole numbers from 0 to {classes - 1}, one for each output"
         fix = (
             f"Number the classes from 0, and give the last layer one output each. {_FOR_REGRESSION}"
         )
@@ -114,13 +114,14 @@ def _are_rows(outputs: Any, targets: Any) -> bool:
     _require_arrays(outputs, targets)
     if len(outputs.shape) < 2 or outputs.shape[-1] < 2:
         raise ValueError(
-            f"Classification needs one output per class, but the outputs are {outputs.shape}. For a "
-            f"single yes-or-no output, pass loss=jc.losses.binary_cross_entropy. {_FOR_REGRESSION}"
+            f"Classification needs one output per class, but the outputs are {outputs.shape}. "
+            f"For a single yes-or-no output, pass loss=jc.losses.binary_cross_entropy. "
+            f"{_FOR_REGRESSION}"
         )
     between = outputs.shape[1:-1]
     if targets.shape[1:] not in (between, (*between, 1), outputs.shape[1:]):
         raise ValueError(
-            f"Targets of shape {targets.shape} do not fit outputs of shape {outputs.shape}. To give "
+            f"Targets of shape {targets.shape} do not fit outputs of {outputs.shape}. To give "
             f"one prediction per image, put jc.flatten() or jc.global_avg_pool() before the head."
         )
     return targets.shape[1:] == outputs.shape[1:]

@@ -35,7 +35,7 @@ class Sweep:
 
     @property
     def ranking(self) -> list[Run]:
-        """The trials, best first; then those that halving stopped, latest first; then the diverged."""
+        """The trials, best first. Those that halving stopped follow, and then the diverged."""
 
         def place(trial: Run) -> tuple[float, ...]:
             scores = trial.scores
@@ -79,7 +79,7 @@ class Sweep:
         rows = []
         for trials in by_configuration(self.ranking):
             values = [v for t in trials if math.isfinite(v := _final(t, self.monitor.name))]
-            row = {
+            row: dict[str, Any] = {
                 "config": {
                     name: value for name, value in trials[0].config.items() if name != "seed"
                 },
@@ -88,9 +88,9 @@ class Sweep:
                 "seeds": len(trials),
                 "diverged": len(trials) - len(values),
             }
-            rows.append(((len(values) < len(trials), trials[0] in self.dropped), row))
-        rows.sort(key=lambda entry: (*entry[0], self.monitor.cost(entry[1]["mean"])))  # type: ignore[arg-type]
-        return [row for _, row in rows]
+            stage = -trials[0].epochs if trials[0] in self.dropped else -math.inf
+            rows.append(((row["diverged"] > 0, stage, self.monitor.cost(row["mean"])), row))
+        return [row for _, row in sorted(rows, key=lambda entry: entry[0])]
 
     def predict(self, x: Any, top: int = 1, *, batch_size: int = 128) -> PyTree:
         """The outputs of an ensemble of the `top` trials.

@@ -153,7 +153,7 @@ def _trials(space: Iterable[Mapping[str, Any]], key: Array) -> list[Run]:
 
 
 def _digest(trials: list[Run]) -> str:
-    """The search space in a few words. Each trial's file holds this, so it must not grow with it."""
+    """The search space in a few words, since each trial's file holds it."""
     text = repr([sorted((k, format_value(v)) for k, v in trial.config.items()) for trial in trials])
     return f"{len(trials)} trials, {hashlib.sha256(text.encode()).hexdigest()[:16]}"
 

@@ -143,7 +143,8 @@ def test_a_tie_gives_its_gradient_to_the_first(layer):
 )
 def test_activations_match_jax(name):
     x, options = 4 * normal(3, 50), {"approximate": False} if name == "gelu" else {}
-    assert_close(run(getattr(jc, name)(), x), getattr(jax.nn, name)(x, **options), 1e-6)
+    got = jax.jvp(lambda x: run(getattr(jc, name)(), x), (x,), (x,))
+    assert_close(got, jax.jvp(lambda x: getattr(jax.nn, name)(x, **options), (x,), (x,)), 1e-6)
 
 
 def test_batch_norm_step():

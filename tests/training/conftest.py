@@ -4,7 +4,7 @@ import pytest
 
 @pytest.fixture(autouse=True, scope="module")
 def _compile_quickly(request):
-    """These models are tiny, so compiling is all their cost. Kill tests compare across processes."""
+    """Compiling is all that these tiny models cost. Kill tests must match other processes."""
     jax.config.update("jax_disable_most_optimizations", "checkpoint" not in request.module.__name__)
     yield
     jax.config.update("jax_disable_most_optimizations", False)

@@ -2,6 +2,7 @@ import functools
 import gc
 import weakref
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -80,15 +81,11 @@ def test_data_smaller_than_a_batch_is_one_step_of_plain_descent():
 
 
 def test_the_step_is_traced_once_and_scoring_never_again():
-    traces = []
-
-    def counted(outputs, targets):
-        traces.append(outputs.shape)
-        return jc.losses.cross_entropy(outputs, targets)
-
-    model = linear_model()
-    run = fit(model, optax.adam(0.01), epochs=4, loss=counted)
-    assert traces == [(16, 3)]
+    model, once = (
+        linear_model(),
+        chex.assert_max_traces(lambda o, t: jc.losses.cross_entropy(o, t), 1),
+    )
+    run = fit(model, optax.adam(0.01), epochs=4, loss=once)
     compiles = []
 
     def listen(event, *_, **__):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -35,6 +36,8 @@ def conv_transpose(y: Array, w: Array, window: Window, groups: int = 1) -> Array
 
 
 def _bind(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
+    chex.assert_shape(a, (None, *conv.result_shape(direction.operands[0], 1)[1:]))
+    chex.assert_shape(b, conv.kernel_shape)
     # Under `shard_map` both operands must vary over the same devices; the transpose of this cast
     # is what sums a kernel's gradient over them.
     a, b = _vary_like(a, b), _vary_like(b, a)
