@@ -51,5 +51,6 @@ WORKLOADS = {
     "loader": ["jaxcnn", "torch"],
     "stream-memory": ["jaxcnn"],
     "augment": ["jaxcnn"],
+    "loops": ["jaxcnn"],
 }
 LOADER_SIZE, LOADER_BATCH, LOADER_WORKERS = 224, 64, 2

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import statistics
 
 import jax
 import numpy as np
@@ -9,7 +10,7 @@ import optax
 
 import jaxcnn as jc
 from benchmarks import networks
-from benchmarks.runners.jaxcnn_runner import build
+from benchmarks.runners.jaxcnn_runner import build, prepare
 from benchmarks.timing import alternate
 from benchmarks.worker import peak_megabytes
 from benchmarks.workloads import LOADER_BATCH, LOADER_SIZE, LOADER_WORKERS
@@ -59,3 +60,16 @@ def augment(_):
         calls[name] = functools.partial(jax.jit(step), init(KEY, batch[0]), batch, KEY)
     seconds = alternate(calls, rounds=15)
     return {"step with flip and crop, over plain": seconds["augmented"] / seconds["plain"]}
+
+
+def loops(_):
+    """A step's milliseconds alone, in `scan` and in `fit`, taking turns."""
+    found = {}
+    for name in ("small", "vgg"):
+        runs = {
+            job: prepare(networks.NETWORKS[name], job, "float32").run
+            for job in ("step", "scan", "fit")
+        }
+        rounds = [{job: run() for job, run in runs.items()} for _ in range(9)][2:]
+        found |= {f"{name} {job}": 1e3 * statistics.median(r[job] for r in rounds) for job in runs}
+    return found

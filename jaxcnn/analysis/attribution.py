@@ -11,20 +11,20 @@ from jaxcnn.core.layer import Layer, Params, State, as_layer
 from jaxcnn.core.mode import eval_mode
 from jaxcnn.core.paths import walk
 from jaxcnn.core.shapes import PyTree, describe
-from jaxcnn.kernels.norm import widen
+from jaxcnn.kernels.norm import as_float, widen
 
 
 def saliency(
-    model: Layer, params: Params, state: State, x: Array, classes: ArrayLike | None = None
-) -> Array:
+    model: Layer, params: Params, state: State, x: PyTree, classes: ArrayLike | None = None
+) -> PyTree:
     """The size of the score's gradient at each position, at its largest over channels.
 
     `classes` is one class for all samples or one for each; by default, the predicted ones.
     """
-    x, apply = jnp.asarray(x), as_layer(model).apply
-    floats = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.float32)
+    apply = as_layer(model).apply
+    floats = jax.tree.map(lambda leaf: as_float(jnp.asarray(leaf)), x)
     gradient = jax.grad(lambda x: _score(apply(params, state, x, eval_mode())[0], classes))(floats)
-    return jnp.abs(gradient).max(-1) if x.ndim > 2 else jnp.abs(gradient)
+    return jax.tree.map(lambda g: jnp.abs(g).max(-1) if g.ndim > 2 else jnp.abs(g), gradient)
 
 
 def grad_cam(

@@ -59,7 +59,7 @@ class Benchmark:
 
 
 def benchmark(model: Layer, x: PyTree, *, repeats: int = 15) -> Benchmark:
-    """Time inference and an Adam step on the batch `x`, or on random values of its shape.
+    """Time inference and an Adam step on random values with the shape and dtype of `x`.
 
     Example:
         >>> jc.benchmark(jc.dense(8), (4, 8)).training.images_per_second > 0

@@ -146,11 +146,13 @@ def _panels(count: int, size: tuple[float, ...], most_columns: int = 4) -> tuple
 
 def _gallery(tiles: Any, inches: float, titles: Names = None) -> tuple[Figure, list[Any]]:
     columns = 4 if inches > 1.5 else 8
-    figure, panels = _panels(len(tiles), (inches, inches + (0.35 if titles else 0)), columns)
+    figure, panels = _panels(
+        len(tiles), (inches, inches + (0 if titles is None else 0.35)), columns
+    )
     for index, (axes, tile) in enumerate(zip(panels, tiles, strict=True)):
         axes.imshow(tile, "gray", vmin=0, vmax=1, interpolation="nearest")
         axes.set_axis_off()
-        if titles:
+        if titles is not None:
             axes.set_title(_text(titles[index]), fontsize=9)
     return figure, panels
 
@@ -166,7 +168,7 @@ def _pixels(image: np.ndarray, stretch: bool = False) -> np.ndarray:
     low, high = image.min(), image.max()
     if stretch or low < 0 or high > 255:
         return (image - low) / ((high - low) or 1)
-    return image / 255 if high > 1 else image
+    return image / 255 if image.dtype == np.uint8 or high > 2 else image.clip(0, 1)
 
 
 def _images(images: ArrayLike) -> np.ndarray:

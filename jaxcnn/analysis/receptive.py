@@ -23,12 +23,12 @@ class Field:
 
     size: tuple[Fraction, ...]
     step: tuple[Fraction, ...]
+    #: The size of the input that this is a field on.
+    whole: tuple[Fraction, ...]
 
 
 def receptive_fields(model: Layer, calls: Shapes, x: PyTree) -> dict[str, tuple[int, ...]]:
     """Each path's field on `x`, from its input and output shapes in `calls`. It may exceed `x`."""
-    first = jax.tree.leaves(x)[0].shape[1:-1]
-    whole = tuple(map(Fraction, first))
     fields: dict[str, tuple[int, ...]] = {}
 
     def visit(layer: Layer, path: str, field: Field) -> Field:
@@ -38,22 +38,38 @@ def receptive_fields(model: Layer, calls: Shapes, x: PyTree) -> dict[str, tuple[
                 field = visit(child, join(path, name), field)
         elif layer.children:
             ends = [visit(child, join(path, name), field) for name, child in layer.children.items()]
-            sizes, steps = zip(*((end.size, end.step) for end in ends), strict=True)
-            field = Field(tuple(map(max, field.size, *sizes)), tuple(map(min, steps[0], *steps)))
+            ends += [field] * (layer.kind == "residual")
+            field = _pixels(())
+            if len({end.whole for end in ends}) == 1:
+                sizes, steps = (
+                    zip(*(getattr(e, n) for e in ends), strict=True) for n in ("size", "step")
+                )
+                field = Field(tuple(map(max, sizes)), tuple(map(min, steps)), ends[0].whole)
+        elif layer.kind == "select" and not field.size:
+            field = _pixels(calls[path][1])
         elif layer.kind in _SEE_ALL:
-            field = Field(tuple(map(max, field.size, whole)), whole)
+            field = Field(tuple(map(max, field.size, field.whole)), field.whole, field.whole)
         elif path in calls:
             field = _through(layer, field, *calls[path])
         fields[path] = tuple(map(math.ceil, field.size))
         return field
 
-    ones = (Fraction(1),) * len(first)
-    visit(model, "", Field(ones, ones))
+    visit(model, "", _pixels(x))
     return fields
+
+
+def _pixels(x: PyTree) -> Field:
+    """The field of `x`'s own values. It is empty for inputs of several sizes."""
+    sizes = {leaf.shape[1:-1] for leaf in jax.tree.leaves(x)}
+    whole = tuple(map(Fraction, sizes.pop())) if len(sizes) == 1 else ()
+    return Field((Fraction(1),) * len(whole), (Fraction(1),) * len(whole), whole)
 
 
 def _through(layer: Layer, field: Field, x: PyTree, y: PyTree) -> Field:
     settings, rank = layer.settings, len(field.size)
+    x, y = (
+        next(iter(jax.tree.leaves(tree)), None) for tree in (x, y)
+    )  # A shared layer has several.
     if getattr(x, "ndim", 0) != rank + 2:
         return field
     if layer.kind == "adaptive_avg_pool":
@@ -77,4 +93,5 @@ def _through(layer: Layer, field: Field, x: PyTree, y: PyTree) -> Field:
     return Field(
         tuple(size + (span - 1) * step for size, step, span, _ in axes),
         tuple(step * stride for _, step, _, stride in axes),
+        field.whole,
     )

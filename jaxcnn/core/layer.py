@@ -60,7 +60,7 @@ class Layer:
     arguments: Callable[[], list[str]] | None = None
 
     def __post_init__(self) -> None:
-        init, apply = (getattr(fn, "unchecked", fn) for fn in self)
+        init, apply = map(_unchecked, self)
         _require_signatures(init, apply)
         assign = functools.partial(object.__setattr__, self)
         assign("init", _checked_init(init, self))
@@ -164,6 +164,17 @@ def init_shapes(layer: Layer, x: PyTree) -> tuple[Params, State]:
     return jax.eval_shape(layer.init, jax.eval_shape(_any_eval_mode).key, abstract(x))
 
 
+def is_plain_tree(tree: Any) -> bool:
+    """Whether `tree` is nested dicts of arrays, whose leaves paths can name and find again."""
+    return isinstance(tree, dict) and all(
+        isinstance(name, str)
+        and name
+        and "/" not in name
+        and (hasattr(branch, "dtype") or isinstance(branch, int | float) or is_plain_tree(branch))
+        for name, branch in tree.items()
+    )
+
+
 def require_only(tree_name: str, tree: Mapping[str, Any], names: Collection[str]) -> None:
     """Refuse entries that nothing would read: they mean that the tree is another model's."""
     extra = [name for name in tree if name not in names]
@@ -201,18 +212,24 @@ def _blaming(layer: Layer) -> Iterator[None]:
         raise
 
 
+def _unchecked(fn: Any) -> Any:
+    """`fn` without our checks. A wrapper may inherit the mark by `functools.wraps`, and stays."""
+    checked, unchecked = getattr(fn, "checks", (None, None))
+    return unchecked if checked is fn else fn
+
+
 def _checked_init(unchecked: Init, layer: Layer) -> Init:
     def init(key: Array, x: PyTree) -> tuple[Params, State]:
         with _blaming(layer):
             result = unchecked(as_key(key), abstract(x))
-            if not (_is_pair(result) and all(isinstance(tree, dict) for tree in result)):
+            if not (_is_pair(result) and all(map(is_plain_tree, result))):
                 raise LayerError(
-                    f"init must give params and state as dicts, such as {{'scale': array}}, "
-                    f"but gave {describe(result):.200}."
+                    f"init must give params and state as dicts of arrays, such as "
+                    f"{{'scale': array}}, with no '/' in a name, but gave {describe(result):.200}."
                 )
         return result
 
-    init.unchecked = unchecked  # type: ignore[attr-defined]
+    init.checks = (init, unchecked)  # type: ignore[attr-defined]
     return init
 
 
@@ -232,7 +249,7 @@ def _checked_apply(unchecked: Apply, layer: Layer) -> Apply:
                 raise LayerError(f"apply must give (y, state), but gave {describe(result):.200}.")
         return result
 
-    apply.unchecked = unchecked  # type: ignore[attr-defined]
+    apply.checks = (apply, unchecked)  # type: ignore[attr-defined]
     return apply
 
 

@@ -86,11 +86,14 @@ def _sketch(layer: Layer, path: str, frozen: bool, unknown: list[str]) -> dict[s
     if layer.children:
         parts = [_sketch(c, join(path, n), frozen, unknown) for n, c in layer.children.items()]
         return {name: shape for part in parts for name, shape in part.items()}
-    if layer.probes is None:
+    try:
+        # A size that is the same for a tiny input and a huge one does not depend on the input.
+        sketches = [_shapes(*init_shapes(layer, x)) for x in layer.probes or ()] or [{}]
+    except LayerError:
+        sketches = []  # Its initialiser takes only some shapes.
+    if layer.probes is None or not sketches:
         unknown += [join("params", path), join("state", path)]
         return {}
-    # A size that is the same for a tiny input and a huge one does not depend on the input.
-    sketches = [_shapes(*init_shapes(layer, x)) for x in layer.probes] or [{}]
     sketch = {}
     for name in sketches[0]:
         tree, leaf = name.split("/", 1)

@@ -83,7 +83,11 @@ class ImageStream:
     epoch: int = 0
 
     def __len__(self) -> int:
-        return -(-len(self.folder) // self.batch_size)
+        return len(self._cuts()) + 1
+
+    def in_order(self) -> "ImageStream":
+        """This stream in the folder's own order. `predict` calls this."""
+        return replace(self, seed=None)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's order. `fit` calls this, so that a resumed run agrees."""
@@ -94,7 +98,12 @@ class ImageStream:
         if self.seed is not None:
             order = np.random.default_rng([self.seed, self.epoch]).permutation(order)
         self.epoch += 1
-        return self._decode(np.split(order, range(self.batch_size, len(order), self.batch_size)))
+        return self._decode(np.split(order, self._cuts()))
+
+    def _cuts(self) -> range:
+        """A last image would be a batch that batch norm cannot train on, so it joins the others."""
+        spare = self.seed is not None and self.batch_size > 1
+        return range(self.batch_size, len(self.folder) - spare, self.batch_size)
 
     def _decode(self, batches: list[np.ndarray]) -> Iterator[Labelled]:
         folder = self.folder
@@ -152,9 +161,9 @@ def image_folder(
         raise ValueError(f"{root} holds the splits {list(found)}, not classes. Pass one of them.")
 
     if classes is None:
-        splits = _other_splits(root.resolve())
-        others = [c for path in splits for c in _entries(path) if c.is_dir() and any(_pictures(c))]
-        classes = sorted({*found, *(_composed(path.name) for path in others)})
+        others = [_class_names(path) for path in _other_splits(root.resolve())]
+        # A split with no class in common is unlabelled, like `test/images`.
+        classes = sorted(set(found).union(*(names for names in others if names & set(found))))
     names = tuple(map(_composed, classes))
     if unknown := [name for name in found if name not in names]:
         raise ValueError(f"{root} has the classes {unknown}, which are not among {list(names)}.")
@@ -162,6 +171,10 @@ def image_folder(
     labels = np.repeat([names.index(name) for name in found], [len(p) for p in found.values()])
     read = functools.partial(read_image, size=size, grey=grey, crop=crop)
     return ImageFolder(files, labels.astype(np.int32), names, read)
+
+
+def _class_names(root: Path) -> set[str]:
+    return {_composed(p.name) for p in _entries(root) if p.is_dir() and any(_pictures(p))}
 
 
 def _by_class(root: Path) -> dict[str, list[Path]]:

@@ -42,18 +42,14 @@ def upright(image: Any, mode: str) -> Any:
     """A Pillow image as a viewer would show it, in `mode`: `"RGB"` or `"L"`."""
     pillow, operations = extras.require("PIL.Image", "data"), extras.require("PIL.ImageOps", "data")
     image.load()
+    # PNG and PGM hold at most 16 bits, though Pillow may widen them.
+    if image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM")):
+        raise ValueError("its 32-bit values have no known white level; convert it to 8 or 16 bits")
     if image.getexif().get(0x0112, 1) != 1:  # The orientation tag. Without it this only copies.
         image = operations.exif_transpose(image)
     if image.mode.startswith("I"):
         # Pillow's own conversion clips 16 bits at 255.
-        values = np.asarray(image)
-        if values.min() < 0 or values.max() > 65535:
-            raise ValueError("its integers do not fit 16 bits, so their white level is unknown")
-        image = pillow.fromarray(np.round(values / 257).astype(np.uint8))
-    elif image.mode == "F":
-        raise ValueError(
-            "it holds floats, whose white level is unknown; convert it to 8 or 16 bits"
-        )
+        image = pillow.fromarray(np.round(np.asarray(image) / 257).astype(np.uint8))
     elif image.has_transparency_data:
         white = pillow.new("RGBA", image.size, "white")
         image = pillow.alpha_composite(white, image.convert("RGBA"))

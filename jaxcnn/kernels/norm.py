@@ -14,6 +14,11 @@ def widen(x: Array) -> Array:
     return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
 
 
+def as_float(x: Array) -> Array:
+    """`x` if it holds floats, and else as float32."""
+    return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.float32)
+
+
 def standardize(
     x: Array,
     scale: Array,

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcnn.kernels.norm import widen
+from jaxcnn.kernels.norm import as_float, widen
 
 
 def repeat(x: Array, factors: tuple[int, ...]) -> Array:
@@ -49,7 +49,7 @@ def sample(x: Array, rows: Array, columns: Array, *, linear: bool) -> Array:
 
     if not linear:
         return at(jnp.round(rows), jnp.round(columns))
-    dtype = widen(x).dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.float32
+    dtype = widen(as_float(x)).dtype
     corners = [(jnp.floor(rows) + i, jnp.floor(columns) + j) for i in (0, 1) for j in (0, 1)]
     weights = [((1 - abs(rows - r)) * (1 - abs(columns - c)))[..., None] for r, c in corners]
     terms = [at(*c).astype(dtype) * w.astype(dtype) for c, w in zip(corners, weights, strict=True)]

@@ -17,7 +17,7 @@ from jaxcnn.core.layer import Layer, factory
 from jaxcnn.core.mode import fold
 from jaxcnn.core.settings import require_choice, require_int, require_number
 from jaxcnn.kernels.masks import keep_mask
-from jaxcnn.kernels.norm import widen
+from jaxcnn.kernels.norm import as_float, widen
 from jaxcnn.kernels.resize import sample
 from jaxcnn.layers.base import random
 from jaxcnn.layers.conv import PADDING_MODES
@@ -143,7 +143,7 @@ def color_jitter(
         if x.shape[-1] not in (1, 3):
             raise LayerError(f"needs 1 or 3 channels, but got input {x.shape}.")
         draws = _symmetric(key, 4, x.shape[0])
-        y = widen(x) if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.float32)
+        y = widen(as_float(x))
         luma = y
         if x.shape[-1] == 3:
             luma, first, second = _mix_channels(_TO_YIQ, jnp.split(y, 3, -1))

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer, factory
 from jaxcnn.core.settings import require_number
-from jaxcnn.kernels.norm import widen
+from jaxcnn.kernels.norm import as_float, widen
 from jaxcnn.layers.base import on_array, per_channel, plain
 
 
@@ -27,7 +27,7 @@ def rescale(factor: ArrayLike, offset: ArrayLike = 0.0) -> Layer:
     require_number("offset", offset)
 
     def scale(x: Array) -> Array:
-        x = _as_float(x)
+        x = as_float(x)
         return (widen(x) * factor + offset).astype(x.dtype)
 
     return on_array(scale)
@@ -42,7 +42,7 @@ def normalize(mean: ArrayLike | Sequence[float], std: ArrayLike | Sequence[float
         require_number("std", number, 0, above=True)
 
     def shift(x: Array) -> Array:
-        x = _as_float(x)
+        x = as_float(x)
         centre, spread = (per_channel(jnp.asarray(v, widen(x).dtype), x) for v in (mean, std))
         if not {centre.size, spread.size} <= {1, x.shape[-1]}:
             raise LayerError(f"needs one mean and std per channel, but got input {x.shape}.")
@@ -56,10 +56,6 @@ def cast(dtype: DTypeLike) -> Layer:
     """Convert the input. Later layers follow, so `cast(jnp.bfloat16)` is mixed precision."""
     target = jnp.dtype(dtype)
     return plain(lambda x, mode: jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(target), x))
-
-
-def _as_float(x: Array) -> Array:
-    return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.float32)
 
 
 def _numbers(values: ArrayLike | Sequence[float]) -> list:

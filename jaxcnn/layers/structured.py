@@ -150,6 +150,9 @@ def scale_by_structure() -> optax.GradientTransformation:
     """
 
     def scaled(tree: Any) -> Any:
+        return jax.tree.map(one_layer, tree, is_leaf=lambda node: isinstance(node, dict))
+
+    def one_layer(tree: Any) -> Any:
         if not isinstance(tree, dict):
             return tree
         result = {name: scaled(branch) for name, branch in tree.items()}

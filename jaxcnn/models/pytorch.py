@@ -1,5 +1,6 @@
 """Loading a PyTorch `state_dict` into the matching jaxcnn model. PyTorch itself is not needed."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -94,7 +95,7 @@ def split_modules(state_dict: Mapping[str, Any]) -> dict[str, Tensors]:
             )
         if name != "num_batches_tracked":
             array = tensor.detach().cpu().float() if hasattr(tensor, "detach") else tensor
-            found.setdefault(module, {})[name] = np.asarray(array).astype(np.float32, copy=False)
+            found.setdefault(module, {})[name] = np.asarray(array).astype(np.float32)
 
     seen: dict[tuple[str, ...], int] = {}
 
@@ -121,7 +122,7 @@ def _trace_order(
             raise ValueError(
                 f"The order of PyTorch's axes at the reshape {path!r} cannot be known."
             )
-        if layer.kind == "flatten" and len(shape) > 2:
+        if layer.kind == "flatten" and _is_channels_first_in_torch(path, rows):
             channels_first = np.arange(np.prod(shape[1:])).reshape(shape[-1], *shape[1:-1])
             return np.moveaxis(channels_first, 0, -1).ravel()
         return None if layer.kind == "dense" else order
@@ -136,6 +137,18 @@ def _trace_order(
             f"Flattened maps are merged at {path!r}, so their order cannot be followed."
         )
     return ends[-1]
+
+
+def _is_channels_first_in_torch(path: str, rows: dict[str, Row]) -> bool:
+    """Images are. Input `(N, length, features)` is only if a convolution or a pool made it."""
+    rank = len(getattr(rows[path].input, "shape", ()))
+    before = [row.kind for row in itertools.takewhile(lambda row: row.path != path, rows.values())]
+    for kind in reversed(before if rank == 3 else []):
+        if kind in ("dense", "rnn", "lstm", "gru"):
+            return False
+        if "conv" in kind or "pool" in kind:
+            return True
+    return rank > 3
 
 
 def _convert(layer: Layer, tensors: Tensors, needs: dict[str, Any], order: Order) -> Tensors:

@@ -13,9 +13,11 @@ from jaxcnn.core.mode import fold, train_mode
 from jaxcnn.core.paths import rewrite
 from jaxcnn.core.settings import require_int, require_number
 from jaxcnn.core.shapes import PyTree
+from jaxcnn.kernels.norm import as_float
 from jaxcnn.layers import augmentation
 from jaxcnn.layers.geometry import spatial_size
 from jaxcnn.layers.shaping import identity
+from jaxcnn.training.losses import class_weights
 from jaxcnn.training.step import Augment, Batch
 
 
@@ -27,8 +29,7 @@ def mixup(classes: int, alpha: ArrayLike = 0.2) -> Augment:
 
     def blend(key: Array, x: Array, other: Array, share: Array) -> tuple[Array, Array]:
         weight = jnp.expand_dims(share, range(1, x.ndim))
-        dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.float32
-        return (x * (1 - weight) + other * weight).astype(dtype), share
+        return (x * (1 - weight) + other * weight).astype(as_float(x).dtype), share
 
     return _mixing(classes, alpha, blend)
 
@@ -98,16 +99,14 @@ def _mixing(
     require_number("alpha", alpha, 0)
 
     def augment(key: Array, x: Array, y: Array) -> Batch:
-        x, y, count = jnp.asarray(x), jnp.asarray(y), len(x)
-        if y.shape not in ((count,), (count, 1), (count, classes)):
-            raise ValueError(f"Mixing needs class numbers or rows of {classes}, but got {y.shape}.")
-        rows = y if y.shape == (count, classes) else jax.nn.one_hot(y.ravel().astype(int), classes)
+        x, count = jnp.asarray(x), len(x)
+        rows = class_weights(jax.ShapeDtypeStruct((count, classes), jnp.float32), y)
         # As alpha nears 0 so does the mixing, but Beta(0, 0) itself is undefined.
         safe = jnp.maximum(alpha, 1e-6)
         share = jax.random.beta(fold(key, "share"), safe, safe, (count,), jnp.float32)
         share = jnp.where(jnp.asarray(alpha) > 0, share, 0)
         partner = jax.random.permutation(fold(key, "partner"), count)
         mixed, share = mix(fold(key, "place"), x, x[partner], share)
-        return mixed, rows + share[:, None] * (rows[partner].astype(jnp.float32) - rows)
+        return mixed, rows + share[:, None] * (rows[partner] - rows)
 
     return augment

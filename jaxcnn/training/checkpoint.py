@@ -25,8 +25,8 @@ Fingerprint = dict[str, str]
 def fingerprint(trainer: Trainer, train: Feed, validation: Feed | None, run: Run) -> Fingerprint:
     facts = {
         "key": str(np.asarray(jax.random.key_data(run.key)).tolist()),
-        "number of samples": str(train.size),
-        "number of validation samples": str(validation and validation.size),
+        "number of samples": train.extent,
+        "number of validation samples": str(validation and validation.extent),
         "batch": describe(train.example),
         "scores": str(trainer.objective.names),
         "ema": format_value(trainer.ema),
@@ -34,7 +34,7 @@ def fingerprint(trainer: Trainer, train: Feed, validation: Feed | None, run: Run
     }
     for path, layer in walk(trainer.model):
         for name, value in layer.core.settings.items():
-            if isinstance(value, int | float | str | tuple | list | None):
+            if not name.endswith("_init"):
                 facts[f"setting {name} of layer {path!r}"] = format_value(value)
     return facts
 

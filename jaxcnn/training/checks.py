@@ -1,5 +1,6 @@
 """Mistakes that would otherwise train, or score, without complaint."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jaxcnn.core.paths import walk
 from jaxcnn.core.shapes import PyTree
 from jaxcnn.layers.augmentation import MOVERS
 from jaxcnn.training import losses
-from jaxcnn.training.feeds import Feed
+from jaxcnn.training.feeds import Arrays, Feed
 from jaxcnn.training.objective import SIGMOID_LOSSES, SOFTMAX_LOSSES, Objective, bare
 from jaxcnn.training.step import Batch
 
@@ -66,14 +67,15 @@ def check_masks_move(model: Layer, targets: PyTree) -> None:
 
 
 def check_values(
-    feed: Feed, objective: Objective, outputs: PyTree, *, targets: bool = True
+    feed: Feed,
+    objective: Objective,
+    outputs: PyTree,
+    augment: Callable[[Batch], Batch] | None = None,
 ) -> None:
-    """Refuse inputs that are not finite and, with `targets`, ones that a known loss cannot take."""
-    scores = [bare(fn) for _, fn in objective.scores] if targets else []
+    """Refuse inputs that are not finite, and targets that a known loss cannot take."""
+    scores = [bare(fn) for _, fn in objective.scores]
 
-    def check(batch: Batch) -> None:
-        x, y = batch
-        _require_finite("inputs", x)
+    def check_targets(y: PyTree) -> None:
         if losses.accuracy in scores or losses.cross_entropy in scores:
             losses.check_classes(outputs, y)
         elif losses.binary_accuracy in scores and hasattr(y, "min"):
@@ -83,6 +85,20 @@ def check_values(
                 )
         elif losses.squared_error in scores or losses.absolute_error in scores:
             _require_finite("targets", y)
+
+    def check(data: Batch) -> None:
+        _require_finite("inputs", data[0])
+        try:
+            check_targets(data[1])
+        except ValueError as error:
+            if augment is None:
+                raise
+            # The augmentation may be what makes the targets.
+            try:
+                for batch, _ in Arrays(data, feed.batch_size).batches():
+                    check_targets(jax.device_get(augment(batch)[1]))
+            except ValueError:
+                raise error from None
 
     feed.check(check)
 

@@ -36,12 +36,15 @@ class Arrays:
 
     def __init__(self, data: Batch, batch_size: int) -> None:
         self.data = _as_arrays(data)
-        self.size: int | None = count(self.data)
         self.batch_size = min(require_int("batch_size", batch_size), count(self.data))
         self.steps: int | None = count(self.data) // self.batch_size
         self.example = _take(self.data, slice(self.batch_size))
         mapped = any(isinstance(leaf, np.memmap) for leaf in jax.tree.leaves(self.data))
         self.resident = not mapped and _bytes(self.data) <= RESIDENT_BYTES
+
+    @property
+    def extent(self) -> str:
+        return str(count(self.data))
 
     def rebatched(self, batch_size: int) -> "Arrays":
         return Arrays(self.data, batch_size)
@@ -75,7 +78,6 @@ class Stream:
     """Any iterable of batches, taken as they come. Its `set_epoch`, if it has one, is called."""
 
     resident = False
-    size = None
 
     def __init__(
         self, source: Iterable[Any], split: Callable[[Any], Batch], passes: int, requested: int
@@ -88,6 +90,7 @@ class Stream:
         self.source, self.split, self.requested = source, split, requested
         self.checks: list[Check] = []
         self.steps = len(source) if _has_length(source) else None  # type: ignore[arg-type]
+        self.extent = f"a stream of {self.steps or 'uncounted'} batches"
         opened = iter(source)
         first = list(itertools.islice(opened, 1))
         if not first:
@@ -169,6 +172,8 @@ def open_inputs(inputs: Any, batch_size: int) -> Feed:
             return batch["image"], None
         return batch[0] if isinstance(batch, tuple | list) else batch, None
 
+    # Outputs come without their labels, so they are of use only in a known order.
+    inputs = inputs.in_order() if hasattr(inputs, "in_order") else inputs
     return Stream(inputs, split, 1, batch_size)
 
 

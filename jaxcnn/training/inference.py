@@ -28,7 +28,7 @@ def predict(model: Layer, params: Params, state: State, x: Any, *, batch_size: i
         (300, 2)
     """
     feed = open_inputs(x, batch_size)
-    forward = _forward(as_layer(model), params, state, feed)
+    forward = compiled_forward(as_layer(model), params, state, feed)
     return over_samples(feed, lambda batch: forward(batch[0]))
 
 
@@ -54,7 +54,7 @@ def evaluate(
         Objective.of(loss, metrics),
         open_feed(data, batch_size),
     )
-    forward = _forward(model, params, state, feed)
+    forward = compiled_forward(model, params, state, feed)
     checks.check_head(model, objective)
     checks.check_values(feed, objective, output_shape(model, params, state, feed.example[0]))
     scores = over_samples(feed, lambda batch: _measure(objective, forward(batch[0]), batch[1]))
@@ -81,7 +81,10 @@ def over_samples(feed: Feed, fn: Callable[[Batch], PyTree], axis: int = 0) -> Py
     return jax.tree.map(lambda *parts: np.concatenate(parts, axis), *results)
 
 
-def _forward(model: Layer, params: Params, state: State, feed: Feed) -> Callable[[PyTree], Array]:
+def compiled_forward(
+    model: Layer, params: Params, state: State, feed: Feed
+) -> Callable[[PyTree], Array]:
+    """The model in eval mode, as a function of a batch of `feed`'s inputs."""
     checks.check_layout(model, feed.example[0])
     # JAX keeps this program for as long as the model lives, so later calls do not compile.
     apply, weights = jax.jit(model.apply), jax.device_put((params, state))

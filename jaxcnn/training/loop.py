@@ -1,5 +1,6 @@
 """The one training loop. `fit` runs it on a single run, and `sweep` on many."""
 
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -36,9 +37,8 @@ def prepare(
     checks.check_masks_move(model, y)
     shapes = jax.eval_shape(lambda w: trainer.init(jax.random.key(0), x, w), abstract(weights))
     outputs = output_shape(model, shapes.params, shapes.state, x)
-    # An augmentation may build the targets, from data that says nothing about the outputs.
-    as_given = trainer.augment is None or _labels_survive(train.example[1], y, outputs)
-    checks.check_values(train, objective, outputs, targets=as_given)
+    augment = jax.jit(functools.partial(trainer.augmented, jax.random.key(0)))
+    checks.check_values(train, objective, outputs, trainer.augment and augment)
     if validation is not None:
         x_held, y_held = abstract(validation.example)
         checks.check_layout(model, x_held)
@@ -46,12 +46,6 @@ def prepare(
         checks.check_values(validation, objective, outputs)
         jax.eval_shape(objective.measure, outputs, y_held)
     return x, shapes
-
-
-def _labels_survive(before: PyTree, after: PyTree, outputs: PyTree) -> bool:
-    if not all(hasattr(tree, "shape") for tree in (before, after, outputs)):
-        return False
-    return before.shape == after.shape or before.shape == outputs.shape[:-1]
 
 
 def score_names(trainer: Trainer, validation: Feed | None) -> list[str]:

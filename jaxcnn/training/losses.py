@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from jaxcnn.core.settings import require_number
 from jaxcnn.core.shapes import describe
-from jaxcnn.kernels.norm import widen
+from jaxcnn.kernels.norm import as_float, widen
 
 _FOR_REGRESSION = "For regression, pass loss=jc.losses.squared_error."
 
@@ -31,7 +31,7 @@ def cross_entropy(logits: Array, targets: Array, smoothing: ArrayLike = 0.0) -> 
         0.693
     """
     require_number("smoothing", smoothing, 0, 1)
-    weights = _class_weights(logits, targets)
+    weights = class_weights(logits, targets)
     weights = weights + smoothing * (1 / logits.shape[-1] - weights)
     surprise = -jax.nn.log_softmax(widen(logits))
     # A class that is masked with -inf, and has no weight, must not turn the sum to NaN.
@@ -40,7 +40,7 @@ def cross_entropy(logits: Array, targets: Array, smoothing: ArrayLike = 0.0) -> 
 
 def accuracy(outputs: Array, targets: Array) -> Array:
     """1 where the largest output is the target's class, and else 0. NaN outputs are wrong."""
-    hit = outputs.argmax(-1) == _class_weights(outputs, targets).argmax(-1)
+    hit = outputs.argmax(-1) == class_weights(outputs, targets).argmax(-1)
     return sample_mean(hit & ~jnp.isnan(outputs).any(-1))
 
 
@@ -67,10 +67,7 @@ def absolute_error(outputs: Array, targets: Array) -> Array:
 
 def sample_mean(values: Array) -> Array:
     """The mean over all axes but the first, in at least float32."""
-    floats = (
-        widen(values) if jnp.issubdtype(values.dtype, jnp.floating) else values.astype("float32")
-    )
-    return floats.mean(range(1, values.ndim))
+    return widen(as_float(values)).mean(range(1, values.ndim))
 
 
 def check_classes(outputs: Any, targets: Any) -> None:
@@ -93,20 +90,15 @@ def check_classes(outputs: Any, targets: Any) -> None:
         raise ValueError(f"{needed}, but sample {where[0]} has {values[where]}. {fix}")
 
 
-def _class_weights(outputs: Array, targets: Array) -> Array:
+def class_weights(outputs: Any, targets: Array) -> Array:
+    """`targets` as rows of probabilities for outputs of that shape. A bad label's row is NaN."""
     if not isinstance(targets, jax.core.Tracer):
         check_classes(outputs, targets)
     if _are_rows(outputs, targets):
-        weights = jnp.asarray(targets, jnp.float32)
-    else:
-        labels = jnp.asarray(targets, jnp.float32).reshape(
-            targets.shape[0], *outputs.shape[1:-1], 1
-        )
-        hot = labels == jnp.broadcast_to(
-            jnp.arange(outputs.shape[-1], dtype=jnp.float32), outputs.shape
-        )
-        weights = jnp.where(hot.any(-1, keepdims=True), hot.astype(jnp.float32), jnp.nan)
-    return weights
+        return jnp.asarray(targets, jnp.float32)
+    labels = jnp.asarray(targets, jnp.float32).reshape(targets.shape[0], *outputs.shape[1:-1], 1)
+    hot = labels == jax.lax.broadcasted_iota(jnp.float32, outputs.shape, len(outputs.shape) - 1)
+    return jnp.where(hot.any(-1, keepdims=True), hot.astype(jnp.float32), jnp.nan)
 
 
 def _are_rows(outputs: Any, targets: Any) -> bool:

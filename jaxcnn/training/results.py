@@ -15,7 +15,8 @@ from jaxcnn.core.settings import require_int
 from jaxcnn.core.shapes import PyTree
 from jaxcnn.core.tables import format_table
 from jaxcnn.training.cohorts import Builder, hashable
-from jaxcnn.training.inference import predict
+from jaxcnn.training.feeds import open_inputs
+from jaxcnn.training.inference import compiled_forward, over_samples
 from jaxcnn.training.objective import SIGMOID_LOSSES, SOFTMAX_LOSSES, bare
 from jaxcnn.training.run import DivergenceError, Monitor, Run
 
@@ -100,10 +101,12 @@ class Sweep:
         """
         trials = self._top(require_int("top", top))
         recipes = [self._builder(trial.config)[0] for trial in trials]
-        outputs = [
-            predict(recipe.model, trial.params, trial.state, x, batch_size=batch_size)
+        feed = open_inputs(x, batch_size)
+        forwards = [
+            compiled_forward(recipe.model, trial.params, trial.state, feed)
             for recipe, trial in zip(recipes, trials, strict=True)
         ]
+        outputs = over_samples(feed, lambda batch: [forward(batch[0]) for forward in forwards])
         loss = bare(recipes[0].objective.loss)
 
         def combine(*members: np.ndarray) -> np.ndarray:

@@ -59,3 +59,15 @@ def test_benchmark_reports_consistent_figures():
         assert timing.flops_per_second * timing.seconds == pytest.approx(passes * flops)
         assert timing.memory_bytes >= 8 * 6 * 6 * 2 * 4
     assert "images/s" in str(found)
+
+
+def test_each_input_has_its_own_field():
+    branches = (
+        jc.serial(jc.select(n), jc.conv(1, size), jc.flatten()) for n, size in enumerate([3, (5,)])
+    )
+    rows = jc.summary(jc.parallel(*branches), ((1, 8, 8, 1), (1, 20, 1))).rows
+    assert [row.receptive_field for row in rows] == [(1, 1), (3, 3), (8, 8), (1,), (5,), (20,)]
+    assert jc.summary(jc.shared(jc.conv(1, 3)), ((1, 8, 8, 1),) * 2).rows[0].receptive_field == (
+        3,
+        3,
+    )

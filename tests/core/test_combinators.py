@@ -141,3 +141,13 @@ def test_transfer_initialises_only_what_is_fresh():
     for message, (model, fresh) in cases.items():
         with pytest.raises(jc.LayerError, match=message):
             jc.transfer(model, KEY, X, params, state, fresh)
+
+
+def test_remat_stores_less_for_the_backward_pass():
+    def stored(model):
+        params, state = model.init(KEY, X)
+        _, pull = jax.vjp(lambda x: model.apply(params, state, x, TRAIN)[0], X)
+        return sum(leaf.size for leaf in jax.tree.leaves(pull))
+
+    deep = jc.serial(*[jc.tanh()] * 9)
+    assert stored(jc.remat(deep)) == X.size < stored(deep)

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -75,8 +76,9 @@ def test_what_is_not_a_layer_is_told_what_to_write(child, message):
 
 
 def test_own_layers_must_keep_the_contract():
-    with pytest.raises(jc.LayerError, match="as dicts"):
-        jc.layer(lambda p, x: x, lambda key, x: jnp.ones(3)).init(KEY, X)
+    for params in (X, {"pair": (X, X)}, {"a/b": X}):
+        with pytest.raises(jc.LayerError, match="as dicts"):
+            jc.layer(lambda p, x: x, lambda key, x, params=params: params).init(KEY, X)
     with pytest.raises(jc.LayerError, match=r"\(y, state\)"):
         run(jc.Layer(lambda key, x: ({}, {}), lambda p, s, x, mode: x), X)
 
@@ -130,3 +132,11 @@ def test_stateless():
     with pytest.raises(jc.LayerError, match="no key"):
         apply({}, X)
     assert_same(apply({}, X, jc.eval_mode()), X)
+
+
+def test_a_wrapper_around_a_layers_apply_is_kept():
+    @functools.wraps(jc.relu().apply)
+    def doubled(params, state, x, mode):
+        return 2 * x, state
+
+    assert_same(run(jc.Layer(jc.relu().init, doubled), X), 2 * X)

@@ -83,7 +83,13 @@ def test_clutter_is_passed_over_and_order_is_sorted(tmp_path):
 
 
 def test_class_numbers_agree_where_a_folder_lacks_a_class(tmp_path):
-    for path in ("train/ant", "train/e\u0301land", "val/\u00e9land", "other/\u00e9land"):
+    for path in (
+        "train/ant",
+        "train/e\u0301land",
+        "val/\u00e9land",
+        "other/\u00e9land",
+        "test/images",
+    ):
         put(tmp_path / path / "1.png")
     train, validation = (jc.data.image_folder(tmp_path / name, 4) for name in ("train", "val"))
     other = jc.data.image_folder(tmp_path / "other", 4, classes=train.classes)
@@ -147,3 +153,14 @@ def test_a_stream_reshuffles_and_resumes(tmp_path):
 
     fit(1, checkpoint=tmp_path / "run")
     assert_same(fit(2, checkpoint=tmp_path / "run", resume=True).params, fit(2).params)
+
+
+def test_predictions_follow_the_folder_and_no_batch_is_one_image(tmp_path):
+    folder = shades(tmp_path, count=11)
+    assert_same(jc.predict(jc.identity(), {}, {}, folder.stream(5)), folder.arrays()[0])
+    assert [len(labels) for _, labels in folder.stream(5)] == [5, 6]
+
+
+def test_32_bit_pictures_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="white level"):
+        jc.data.read_image(put(tmp_path / "a.tif", Image.fromarray(GREY.astype(np.int32))), 4)

@@ -161,3 +161,12 @@ def test_published_weights_give_timms_logits(name):
     x = np.stack([found.preprocess(Image.fromarray(photo)) for photo in photos])
     assert x.sum((1, 2, 3)).tolist() == expected[f"{name}/pixel sums"].tolist()
     assert abs(jc.predict(found.model, found.params, found.state, x) - expected[name]).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("first", "order"), [(jc.identity(), [0, 1, 2, 3]), (jc.max_pool((1,)), [0, 2, 1, 3])]
+)
+def test_a_sequence_is_reordered_only_after_a_window(first, order):
+    model = jc.serial(first, **DENSE.children)
+    params, _ = jc.models.from_torch(model, (1, 2, 2), {"0.weight": np.arange(4.0)[None]})
+    assert params["dense_0"]["kernel"].ravel().tolist() == order

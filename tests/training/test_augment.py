@@ -46,3 +46,12 @@ def test_masks_move_with_their_images_and_are_never_blended():
     blended, same = smooth(KEY, images, masks)
     assert_same(same, y["mask"])
     assert len(np.unique(blended)) > 2
+
+
+def test_an_augmentation_may_make_the_labels_but_not_hide_bad_ones():
+    x, y = blobs()
+    options = {"model": linear_model(), "optimizer": optax.sgd(0.1), "key": KEY}
+    shifted = jc.fit(data=(x, y + 1), augment=lambda key, x, y: (x, y - 1), **options)
+    assert_close(shifted.params, jc.fit(data=(x, y), **options).params)
+    with pytest.raises(ValueError, match="from 0 to 2"):
+        jc.fit(data=(x, y[:, None] + 1), augment=jc.augment.mixup(3), **options)

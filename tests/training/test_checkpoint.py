@@ -88,6 +88,8 @@ def test_another_run_is_never_overwritten_or_continued(tmp_path):
         "rate": {"model": small_model(rate=0.3)},
         "optimizer": {"optimizer": optax.sgd(0.1, 0.9)},
         "has no opt_state": {"optimizer": optax.sgd(0.1)},
+        "activation": {"model": jc.replace(small_model(), "head", lambda _: jc.dense(3, abs))},
+        "validation": {"validation": [blobs()]},
         "number of samples": {"count": 65},
         "batch": {"batch_size": 8},
         "key": {"key": np.ones(2, np.uint32)},

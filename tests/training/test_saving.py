@@ -106,3 +106,9 @@ def test_an_export_runs_without_jaxcnn_at_any_batch_size(saved, tmp_path):
         np.array(json.loads(python("-c", script, cwd=tmp_path))),
         jc.predict(small_model(), *saved[1], X),
     )
+
+
+def test_an_initialiser_that_takes_only_some_shapes(tmp_path):
+    model = jc.conv(4, 3, kernel_init=jax.nn.initializers.delta_orthogonal())
+    jc.save(tmp_path / "a", *model.init(KEY, (1, 4, 4, 2)))
+    assert jc.load(tmp_path / "a", model)[0]["kernel"].shape == (3, 3, 2, 4)

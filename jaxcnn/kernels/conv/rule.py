@@ -77,5 +77,5 @@ def _winograd_wins(conv: Convolution, batch: int, copied_channels: int) -> bool:
 
 def _may_be_causal(window: Window) -> bool:
     """Tiles and bands touch later values, if only to cancel them, which a causal layer must not."""
-    sides = zip(window.size, window.padding, strict=True)
+    sides = zip(window.span, window.padding, strict=True)
     return window.rank == 1 or any(k > 1 and sorted(pair) == [0, k - 1] for k, pair in sides)
