@@ -6,6 +6,7 @@ import json
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -68,7 +69,9 @@ def main() -> None:
 
     print(harness.hardware())
     with tempfile.TemporaryDirectory() as folder:
-        write_inputs(Path(folder), args.only)
+        # In a child, because a worker's peak memory starts from this process's.
+        with ProcessPoolExecutor(1) as pool:
+            pool.submit(write_inputs, Path(folder), args.only).result()
         for workload in args.only:
             for library in [
                 name for name in WORKLOADS[workload] if name in args.libraries
