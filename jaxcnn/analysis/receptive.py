@@ -38,7 +38,6 @@ def receptive_fields(model: Layer, calls: Shapes, x: PyTree) -> dict[str, tuple[
                 field = visit(child, join(path, name), field)
         elif layer.children:
             ends = [visit(child, join(path, name), field) for name, child in layer.children.items()]
-            ends += [field] * (layer.kind == "residual")
             field = _pixels(())
             if len({end.whole for end in ends}) == 1:
                 sizes, steps = (

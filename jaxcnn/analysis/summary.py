@@ -80,7 +80,7 @@ def summary(model: Layer, x: PyTree) -> Summary:
 
     params, state = init_shapes(model, x)
     output = jax.eval_shape(
-        lambda *args: run_tapped(model, *args, _mode(), leaves, note), params, state, x
+        lambda p, s, x: run_tapped(model, p, s, x, _mode(), leaves, note), params, state, x
     )
     fields = receptive_fields(model, {path: seen[0] for path, seen in calls.items()}, x)
 

@@ -19,7 +19,7 @@ _BITS = 24
 
 def keep_mask(key: Array, rate: ArrayLike, shape: tuple[int, ...]) -> Array:
     """Booleans of `shape`, each false with probability `rate`."""
-    first, second = np.uint32(0x9E3779B9), np.uint32(0x7F4A7C15)
+    first, second = jnp.uint32(0x9E3779B9), jnp.uint32(0x7F4A7C15)
     for word in jnp.unstack(jax.random.key_data(key)):
         first = _avalanche(first ^ word) + second
         second = _avalanche(second + word) ^ first

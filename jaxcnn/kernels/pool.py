@@ -86,9 +86,11 @@ def _max_of_views_jvp(
 ) -> tuple[Array, Array]:
     (x,), (dx,) = primals, tangents
     y = _max_of_views(x, window)
+    # Not `view == y`: XLA may compute `x` anew for each, and round it differently.
+    best, *others = window.views(window.pad(x, -np.inf))
     winner = jnp.zeros_like(y, jnp.int8)
-    for tap, view in reversed(list(enumerate(window.views(window.pad(x, -np.inf))))):
-        winner = jnp.where(view == y, np.int8(tap), winner)
+    for tap, view in enumerate(others, start=1):
+        winner, best = jnp.where(view > best, np.int8(tap), winner), jnp.maximum(view, best)
     # Without the barrier XLA would keep `x` alive, to find the winners again in the backward pass.
     y, winner = lax.optimization_barrier((y, winner))
     return y, _sum_windows(dx, window, winner)
@@ -123,6 +125,7 @@ def first_max(x: Array) -> Array:
 @first_max.defjvp
 def _first_max_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (x,), (dx,) = primals, tangents
+    x = lax.optimization_barrier(x)  # Computed twice, it might not equal its own maximum.
     y = first_max(x)
     position = jnp.arange(x.shape[1], dtype=jnp.float32)[None, :, None]
     winner = jnp.where(x == y[:, None], position, np.inf).min(1, keepdims=True)

@@ -21,7 +21,7 @@ _LEAST_VALUES = 2**18
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def total(x: Array, axes: Axes) -> Array:
     """`x.sum(axes, keepdims=True)`."""
-    return _in_slabs(x, axes)
+    return _by_platform(x, axes)
 
 
 @total.defjvp
@@ -41,23 +41,24 @@ def _spread_jvp(
 ) -> tuple[Array, Array]:
     y = spread(primals[0], shape)
     axes = tuple(axis for axis, n in enumerate(primals[0].shape) if n == 1)
-    return y, jax.linear_transpose(lambda x: _in_slabs(x, axes), y)(tangents[0])[0]
+    return y, jax.linear_transpose(lambda x: _by_platform(x, axes), y)(tangents[0])[0]
 
 
-def _in_slabs(x: Array, axes: Axes) -> Array:
+def in_slabs(x: Array, axes: Axes) -> Array:
+    """`total` as a CPU computes it. `axes` must include a spatial one."""
+    # Neither the batch axis, which may be sharded, nor the channels, which make the vectors.
+    rows = [axis for axis in axes if 0 < axis < x.ndim - 1]
+    splits = ((n, a) for a in rows for n in range(1, _MOST_SLABS + 1) if x.shape[a] % n == 0)
+    slabs, axis = max(splits, key=lambda split: split[0])
+    partial = functools.reduce(jnp.add, jnp.split(x, slabs, axis))
+    return lax.optimization_barrier(partial).sum(axes, keepdims=True)
+
+
+def _by_platform(x: Array, axes: Axes) -> Array:
     def plain(x: Array) -> Array:
         return x.sum(axes, keepdims=True)
 
-    def folded(x: Array) -> Array:
-        partial = functools.reduce(jnp.add, jnp.split(x, slabs, axis))
-        return plain(lax.optimization_barrier(partial))
-
-    # Neither the batch axis, which may be sharded, nor the channels, which make the vectors.
-    rows = [axis for axis in axes if 0 < axis < x.ndim - 1]
-    if not rows or not isinstance(x.size, int) or x.size < _LEAST_VALUES:
+    spatial = any(0 < axis < x.ndim - 1 for axis in axes)
+    if not spatial or not isinstance(x.size, int) or x.size < _LEAST_VALUES:
         return plain(x)
-    slabs, axis = max(
-        (n, -a) for a in rows for n in range(1, _MOST_SLABS + 1) if x.shape[a] % n == 0
-    )
-    axis = -axis
-    return lax.platform_dependent(x, cpu=folded, default=plain)
+    return lax.platform_dependent(x, cpu=lambda x: in_slabs(x, axes), default=plain)

@@ -165,9 +165,8 @@ def random_boxes(key: Array, size: tuple[int, ...], heights: Array, widths: Arra
     inside = []
     for length, share, place in zip(size, (heights, widths), places, strict=True):
         extent = jnp.round(jnp.minimum(share, 1) * length)[:, None]
-        offset = np.arange(length, dtype=np.float32)[None] - jnp.floor(
-            place * (length - extent + 1)
-        )
+        start = jnp.floor(place * (length - extent + 1))
+        offset = jnp.arange(length, dtype=jnp.float32)[None] - start
         inside.append((offset >= 0) & (offset < extent))
     return inside[0][:, :, None, None] & inside[1][:, None, :, None]
 

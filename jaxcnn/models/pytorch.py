@@ -59,7 +59,7 @@ def from_torch(
 
     orders: dict[str, Order] = {}
     _trace_order(model, "", None, rows, orders)
-    leaves = {}
+    leaves: dict[str, Any] = {}
     for path, name in zip(paths, names, strict=False):
         try:
             converted = _convert(layers[path], dict(found[name]), needs[path], orders[path])
@@ -117,7 +117,7 @@ def _trace_order(
     layer = layer.core
     if not layer.children:
         orders[path] = order
-        shape = getattr(rows[path].input, "shape", ())
+        shape: tuple[int, ...] = getattr(rows[path].input, "shape", ())
         if layer.kind == "reshape":
             raise ValueError(
                 f"The order of PyTorch's axes at the reshape {path!r} cannot be known."

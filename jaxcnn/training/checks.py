@@ -20,7 +20,7 @@ _ROWS_AT_ONCE = 4096
 
 def check_layout(model: Layer, x: PyTree) -> None:
     """Refuse images that look like `(N, C, H, W)` for a model whose first window is 2-D."""
-    shape = getattr(x, "shape", ())
+    shape: tuple[int, ...] = getattr(x, "shape", ())
     if len(shape) != 4 or shape[1] not in (1, 3) or min(shape[2:]) <= 4:
         return
     for _, layer in walk(model):

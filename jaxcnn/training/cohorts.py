@@ -116,7 +116,7 @@ def form_cohorts(builder: Builder, trials: list[Run], static: list[str]) -> list
     return list(cohorts.values())
 
 
-def hashable(value: Any) -> Hashable:
+def hashable(value: Any) -> tuple[type, Any]:
     """A stand-in that is equal for equal settings, and tells `1` from `True`."""
     if isinstance(value, list | tuple):
         return type(value), tuple(map(hashable, value))
@@ -135,7 +135,7 @@ def most_at_once(recipe: Trainer, x: PyTree, shapes: TrainState, devices: Device
         return 1
     mode = train_mode(jax.random.key(0))
     equations = jax.make_jaxpr(recipe.model.apply)(shapes.params, shapes.state, x, mode).eqns
-    stored = [var.aval for equation in equations for var in equation.outvars]
+    stored: list[Any] = [var.aval for equation in equations for var in equation.outvars]
     # Every intermediate value, and the state three times: before, after, and as gradients.
     needed = sum(a.size * a.dtype.itemsize for a in stored + 3 * jax.tree.leaves(shapes))
     return max(1, memory // (2 * needed))

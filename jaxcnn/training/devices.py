@@ -80,5 +80,5 @@ class Devices:
 
 def _default_devices() -> Sequence[Any]:
     """All devices, unless `jax.default_device` names one, or a platform."""
-    named = jax.config.jax_default_device  # type: ignore[attr-defined]
+    named = jax.config.jax_default_device
     return [named] if isinstance(named, jax.Device) else jax.devices(named)

@@ -35,8 +35,8 @@ def export(
         lambda a: jax.ShapeDtypeStruct((batch, *a.shape[1:]), a.dtype), abstract(x)
     )
     # From the host, the weights carry no trace of the devices that trained them.
-    weights = jax.device_get((params, state))
-    forward = jax.jit(lambda x: apply(*weights, x, eval_mode())[0])
+    params, state = jax.device_get((params, state))
+    forward = jax.jit(lambda x: apply(params, state, x, eval_mode())[0])
     write_atomically(
         path, bytes(jax.export.export(forward, platforms=platforms)(inputs).serialize())
     )

@@ -34,7 +34,7 @@ class Objective:
     @classmethod
     def of(cls, loss: Score, metrics: Metrics) -> "Objective":
         if isinstance(metrics, str) or not isinstance(metrics, Iterable):
-            metrics = [metrics]  # type: ignore[list-item]
+            metrics = [metrics]
         if isinstance(metrics, Mapping):
             extra = list(metrics.items())
         else:

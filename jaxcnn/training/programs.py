@@ -67,7 +67,9 @@ class Programs:
             outputs, _ = trainer.model.apply(params, state, x, eval_mode())
             return trainer.objective.measure(outputs, y)
 
-        self.start, self.advance, self.score = map(self._compile, (start, advance, score))
+        self.start = self._compile(start)
+        self.advance = self._compile(advance)
+        self.score = self._compile(score)
 
     def stack(self, trees: list[PyTree]) -> PyTree:
         """The trials' own arguments as one; the last trial repeats to fill the width."""
@@ -97,6 +99,6 @@ class Programs:
 
 def _stack(*leaves: Any) -> Any:
     if is_key(leaves[0]):
-        data = np.stack([jax.random.key_data(leaf) for leaf in leaves])
+        data: Any = np.stack([jax.random.key_data(leaf) for leaf in leaves])
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaves[0]))
     return np.stack(leaves)

@@ -166,7 +166,7 @@ def trainer(
 
 
 def _typed_like(before: TrainState, after: TrainState) -> TrainState:
-    if jax.tree.structure(before.state) != jax.tree.structure(after.state):
+    if len({jax.tree.structure(carry.state) for carry in (before, after)}) > 1:
         raise ValueError(
             f"A layer must return state like the state it got, but {describe(before.state)} "
             f"became {describe(after.state)}."

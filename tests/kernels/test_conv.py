@@ -122,6 +122,7 @@ REALISTIC = [
     (square(14, 7, 32, 32), 7),
     (square(9, 3, 32, 32, rank=3), 3),
     (square(21, 3, 3, 32), 7),
+    (square(21, 5, 1, 6), 7),
     (square(40, 5, 16, 4, rank=1), 7),
     (square(13, 3, 8, 16, stride=2), 7),
     (square(4, 3, 8, 8, stride=2), 7),
@@ -211,3 +212,12 @@ def test_precision_reaches_the_accelerator():
 
     traced = jax.jit(rough).trace(*operands(problem, 1)[Direction.OUTPUT])
     assert re.search(r"precision HIGH\b", traced.lower(lowering_platforms=("tpu",)).as_text())
+
+
+def test_jaxs_debugging_modes_work():
+    problem, x = square(5, 3, 2, 2), normal(1, 5, 5, 2)
+    w = normal(*problem.kernel_shape)
+    with jax.disable_jit():
+        assert_close(conv(x, w, problem.window), xla.output(x, w, problem))
+    with jax.debug_nans(), pytest.raises(FloatingPointError, match="conv"):
+        conv(x * np.nan, w, problem.window)

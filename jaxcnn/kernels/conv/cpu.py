@@ -20,8 +20,8 @@ def convolve(a: Array, b: Array, direction: Direction, conv: Convolution) -> Arr
     # XLA starts each operation as soon as it can. Tied to the samples, a kernel is not transformed
     # at the program's start and then held, and no later operation repeats this one to fuse it.
     a, b = lax.optimization_barrier((a, b))
-    wide = [widen(v).reshape(-1, *v.shape[len(stack) :]) for v in (a, b)]
-    result = _grouped(*wide, direction, conv)
+    wide_a, wide_b = (widen(v).reshape(-1, *v.shape[len(stack) :]) for v in (a, b))
+    result = _grouped(wide_a, wide_b, direction, conv)
     return lax.optimization_barrier(result.reshape(*stack, *result.shape[1:]).astype(a.dtype))
 
 

@@ -15,6 +15,8 @@ from jaxcnn.kernels.conv.chunks import chunk_size, map_chunks, sum_chunks
 from jaxcnn.kernels.conv.problem import Convolution
 from jaxcnn.kernels.window import Window
 
+_LEAST_PART = 512
+
 
 def output(x: Array, w: Array, conv: Convolution) -> Array:
     def multiply(x: Array) -> Array:
@@ -37,7 +39,10 @@ def input_grad(y: Array, w: Array, conv: Convolution) -> Array:
 
 def kernel_grad(x: Array, y: Array, conv: Convolution) -> Array:
     def correlate(x: Array, y: Array) -> Array:
-        return jnp.einsum("pk,po->ko", _patches(x, conv.window), y.reshape(-1, conv.outputs))
+        columns = _patches(x, conv.window)
+        parts = 1 if conv.sharded else _parts(len(columns), min(columns.shape[1], conv.outputs))
+        columns, y = (v.reshape(parts, -1, v.shape[-1]) for v in (columns, y))
+        return lax.optimization_barrier(jnp.einsum("npk,npo->nko", columns, y)).sum(0)
 
     return sum_chunks(correlate, _chunk_size(x, conv), x, y).reshape(conv.kernel_shape)
 
@@ -48,6 +53,12 @@ def _patches(x: Array, window: Window) -> Array:
     for axis in reversed(range(window.rank)):
         x = jnp.stack(window.along(lax.optimization_barrier(x), axis, 1 + axis), 1 + window.rank)
     return lax.optimization_barrier(x.reshape(-1, window.taps * channels))
+
+
+def _parts(positions: int, width: int) -> int:
+    """XLA threads a matmul over its result, so a long sum into a small one is split into parts."""
+    most = positions // max(_LEAST_PART, 2 * width)
+    return max(n for n in range(1, max(1, most) + 1) if positions % n == 0)
 
 
 def values_per_sample(conv: Convolution) -> int:

@@ -41,7 +41,7 @@ def _bind(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
     # Under `shard_map` both operands must vary over the same devices; the transpose of this cast
     # is what sums a kernel's gradient over them.
     a, b = _vary_like(a, b), _vary_like(b, a)
-    precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    precision = jax.config.jax_default_matmul_precision
     return conv_p.bind(a, b, direction=direction, conv=conv, precision=precision)
 
 
@@ -50,10 +50,15 @@ def _vary_like(array: Array, other: Array) -> Array:
     return lax.pcast(array, tuple(need - have), to="varying") if need - have else array
 
 
-@conv_p.def_impl
 @functools.partial(jax.jit, static_argnames=("direction", "conv", "precision"))
-def _run_eagerly(a: Array, b: Array, **params: Any) -> Array:
+def _compiled(a: Array, b: Array, **params: Any) -> Array:
+    # Values are concrete under `jax.disable_jit`, and when `jax.debug_nans` seeks a NaN's source.
+    if not isinstance(a, jax.core.Tracer):
+        return _by_xla(a, b, params["direction"], params["conv"])
     return conv_p.bind(a, b, **params)
+
+
+conv_p.def_impl(_compiled)
 
 
 @conv_p.def_abstract_eval
@@ -94,10 +99,9 @@ def _batch(operands: Any, axes: Any, **params: Any) -> tuple[Array, int]:
 
 
 def _by_xla(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
-    fn = functools.partial(xla.ALGORITHMS[direction], conv=conv)
-    for _ in range(_depth(a, conv)):
-        fn = jax.vmap(fn)  # type: ignore[assignment]
-    return fn(a, b)
+    if _depth(a, conv):
+        return jax.vmap(lambda a, b: _by_xla(a, b, direction, conv))(a, b)
+    return xla.ALGORITHMS[direction](a, b, conv)
 
 
 def _on_cpu(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
