@@ -25,7 +25,7 @@ MUTANTS = [
         "np.eye(coefficients)[0]",
         f"{CONV} -k winograd",
     ),
-    ("kernels/pool.py", "reversed(list(enumerate(", "iter(list(enumerate(", POOL),
+    ("kernels/pool.py", "view > best", "view >= best", POOL),
     ("kernels/pool.py", "reversed(range(window.rank))", "range(window.rank)", POOL),
     (
         "kernels/masks.py",

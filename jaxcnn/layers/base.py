@@ -1,5 +1,6 @@
 """The three shapes that a built-in layer takes: plain, random, or with weights."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -17,10 +18,19 @@ from jaxcnn.layers.sharding import keep_batch_sharding
 Shape = tuple[int, ...]
 Initializer = Callable[..., Array]
 
-he_uniform: Initializer = initializers.he_uniform()
-lecun_uniform: Initializer = initializers.lecun_uniform()
 zeros: Initializer = initializers.zeros
 ones: Initializer = initializers.ones
+
+
+def lecun_uniform(key: Array, shape: Shape, dtype: Any) -> Array:
+    """JAX's initialiser of this name, drawn flat: with four axes XLA takes seconds to compile it."""
+    values = jax.random.uniform(key, (math.prod(shape),), dtype, -1).reshape(shape)
+    return values * math.sqrt(3 / math.prod(shape[:-1]))
+
+
+def he_uniform(key: Array, shape: Shape, dtype: Any) -> Array:
+    """Twice the variance of `lecun_uniform`, for a layer that a ReLU follows."""
+    return lecun_uniform(key, shape, dtype) * math.sqrt(2)
 
 
 class Weight(NamedTuple):

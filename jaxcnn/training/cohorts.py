@@ -18,6 +18,9 @@ from jaxcnn.training.run import Run
 from jaxcnn.training.step import Batch, Trainer, TrainState, trainer
 
 _KEYWORDS = ("model", "optimizer", "loss", "metrics", "augment", "ema", "batch_size")
+_CPU_CACHE_BYTES = 2**24
+# Fewer trials do not repay the programs that halving would need for each new width.
+_LEAST_TO_VMAP_ON_A_CPU = 32
 _TRACER_ERRORS = (
     TracedShapeError,
     jax.errors.ConcretizationTypeError,
@@ -127,12 +130,14 @@ def hashable(value: Any) -> tuple[type, Any]:
     return type(value), value if isinstance(value, Hashable) else id(value)
 
 
-def most_at_once(recipe: Trainer, x: PyTree, shapes: TrainState, devices: Devices) -> int:
-    """How many trials one device should run under `vmap`."""
+def most_at_once(
+    recipe: Trainer, x: PyTree, shapes: TrainState, devices: Devices, trials: int
+) -> int:
+    """How many of `trials` one device should run under `vmap`."""
     memory = devices.memory()
     if memory is None:
-        # On a CPU one trial already fills the vector units, and several would spill the cache.
-        return 1
+        # On a CPU `vmap` only shares out each operation's overhead, so a group must fit the cache.
+        memory = _CPU_CACHE_BYTES if trials >= _LEAST_TO_VMAP_ON_A_CPU else 0
     mode = train_mode(jax.random.key(0))
     equations = jax.make_jaxpr(recipe.model.apply)(shapes.params, shapes.state, x, mode).eqns
     stored: list[Any] = [var.aval for equation in equations for var in equation.outvars]

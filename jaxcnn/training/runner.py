@@ -33,7 +33,9 @@ class Runner:
             self.example, self.shapes = prepare(recipe, self.train, self.validation, None)
         self.names = score_names(recipe, validation)
         if group_size is None:
-            group_size = most_at_once(recipe, self.example, self.shapes, devices)
+            group_size = most_at_once(
+                recipe, self.example, self.shapes, devices, len(cohort.trials)
+            )
         self.most = require_int("group_size", group_size) * devices.count
         self._loops: dict[int, Loop] = {}
 

@@ -68,8 +68,8 @@ def sweep(
             `val_accuracy`, `val_loss` and `loss`.
         halving: With a factor such as 3, which `True` also means, only the best third of the
             configurations go on after epochs 1, 3, 9 and so on.
-        group_size: How many trials each device runs at once under `vmap`. By default it is one on a
-            CPU, and elsewhere as many as fit in memory.
+        group_size: How many trials each device runs at once under `vmap`. By default it is as many
+            as fit in an accelerator's memory or, of 32 trials or more, in a CPU's cache.
         devices: Trials are spread over these; by default, over all.
 
     Example:

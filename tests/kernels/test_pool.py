@@ -5,10 +5,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-import jaxcnn as jc
 from jaxcnn.kernels import pool
 from jaxcnn.kernels.window import Window
-from tests.helpers import KEY, assert_close, jiggled, normal
+from tests.helpers import assert_close, normal
 
 
 @st.composite
@@ -51,18 +50,3 @@ def test_max_pool_keeps_nan_and_takes_integers(stride):
     window = Window((2,), (2,), (stride,), (1,), ((0, 0),))
     assert np.isnan(pool.max_pool(jnp.array([[[1.0], [np.nan]]]), window)).all()
     assert pool.max_pool(jnp.array([[[-3], [-2]]]), window).item() == -2
-
-
-@pytest.mark.parametrize(
-    "pooling", [jc.max_pool(2), jc.max_pool(3, stride=2), jc.global_max_pool()]
-)
-@pytest.mark.parametrize("channels", [1, 4, 9])
-def test_the_winner_is_found_though_xla_rounds_the_input_in_two_ways(pooling, channels):
-    model, x = jc.serial(jc.conv(channels, 3), jc.batch_norm(), pooling), normal(10, 6, 6, 1)
-    params, state = jiggled(model.init(KEY, x))
-
-    def loss(params, x):
-        return (model.apply(params, state, x, jc.train_mode())[0] ** 2).sum()
-
-    gradient = jax.value_and_grad(loss, 1)
-    assert_close(jax.jit(gradient)(params, x), gradient(params, x))

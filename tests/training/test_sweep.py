@@ -170,9 +170,19 @@ def test_groups_are_sized_to_an_accelerators_memory():
     recipe = jc.trainer(small_model(), optax.adam(0.1))
     shapes = jax.eval_shape(recipe.init, KEY, DATA[0])
     devices = (types.SimpleNamespace(memory=lambda n=n: n) for n in (1, 2**26, 2**27))
-    none, some, twice = (most_at_once(recipe, DATA[0], shapes, one) for one in devices)
+    none, some, twice = (most_at_once(recipe, DATA[0], shapes, one, 2) for one in devices)
     assert (none, twice // 2) == (1, some)
     assert 50 < some < 1000
+    cpu = types.SimpleNamespace(memory=lambda: None)
+    few, many = (most_at_once(recipe, DATA[0], shapes, cpu, trials) for trials in (31, 32))
+    assert few == 1 < many < some
+
+
+def test_a_trials_place_in_its_group_changes_no_bit():
+    """A resumed sweep may group its trials differently."""
+    found = sweep(lambda lr: (small_model(), optax.adam(lr)), [{"lr": 0.01}] * 37)
+    for trial in found.trials:
+        assert_same(trial.latest, found.trials[0].latest)
 
 
 def test_random_search_is_seeded_and_in_range():

@@ -27,15 +27,19 @@ def map_chunks(fn: Callable[..., Array], size: int, *arrays: Array) -> Array:
     if size >= batch:
         return fn(*arrays)
 
+    fn = jax.jit(fn)  # Shares one trace between the shape and the loop.
+    first, *others = arrays
+    shape = (batch, *jax.eval_shape(lambda: fn(*_chunks(arrays, 0, size))).shape[1:])
+    # Results can replace the samples that they came from, in memory that is already paid for.
+    in_place = shape == first.shape and batch % size == 0
+
     def fill(index: Array, result: Array) -> Array:
-        chunk = fn(*_chunks(arrays, index, size))
+        chunk = fn(*_chunks((result if in_place else first, *others), index, size))
         return lax.dynamic_update_slice_in_dim(result, chunk, index * size, 0)
 
-    fn = jax.jit(fn)  # Shares one trace between the shape and the loop.
-    shape = (batch, *jax.eval_shape(lambda: fn(*_chunks(arrays, 0, size))).shape[1:])
     # Any filling will do. XLA would allocate zeros when the program starts, and hold them till now.
-    blank = jnp.broadcast_to(arrays[0][(0,) * arrays[0].ndim], shape)
-    return lax.fori_loop(0, -(-batch // size), fill, blank)
+    start = first if in_place else jnp.broadcast_to(first[(0,) * first.ndim], shape)
+    return lax.fori_loop(0, -(-batch // size), fill, start)
 
 
 def sum_chunks(fn: Callable[[Array, Array], Array], size: int, x: Array, y: Array) -> Array:

@@ -45,7 +45,7 @@ def choose(direction: Direction, conv: Convolution, batch: int, vmapped: bool) -
     # XLA's forward pass copies nothing, but is fast only here.
     roomy = all(n > 2 * span for n, span in zip(window.input_size, window.span, strict=True))
     wide = max(conv.inputs, conv.outputs) > _NARROW
-    use_xla = window.rank == 2 and window.taps > 1 and wide and roomy and not vmapped
+    use_xla = window.rank <= 2 and window.taps > 1 and wide and roomy and not vmapped
     if direction is Direction.OUTPUT:
         if _winograd_wins(conv, batch, copied_channels=0 if use_xla else conv.inputs):
             return winograd.output
