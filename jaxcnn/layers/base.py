@@ -23,7 +23,7 @@ ones: Initializer = initializers.ones
 
 
 def lecun_uniform(key: Array, shape: Shape, dtype: Any) -> Array:
-    """JAX's initialiser of this name, drawn flat: with four axes XLA takes seconds to compile it."""
+    """JAX's initialiser of this name, drawn flat: with four axes it takes seconds to compile."""
     values = jax.random.uniform(key, (math.prod(shape),), dtype, -1).reshape(shape)
     return values * math.sqrt(3 / math.prod(shape[:-1]))
 

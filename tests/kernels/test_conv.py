@@ -180,7 +180,7 @@ def test_a_nan_stays_in_its_sample(problem, batch):
     x, w = operands(problem, batch)[Direction.OUTPUT]
     x[3, 2, 2] = np.nan
     y = conv(x, w, problem.window, problem.groups)
-    assert np.isnan(y).any((1, 2, 3)).tolist() == [index == 3 for index in range(batch)]
+    assert np.isnan(y).reshape(batch, -1).any(1).tolist() == [index == 3 for index in range(batch)]
 
 
 @pytest.mark.parametrize("padding", [((2, 0),), ((2, 0), (1, 1))])
