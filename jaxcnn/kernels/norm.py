@@ -52,7 +52,8 @@ def standardize(
     inverse = lax.rsqrt(var + epsilon)
     if x.ndim - 1 in axes:
         # The moments vary where the weights do not, so their product would be as large as `x`.
-        y = (centred - drift) * inverse * spread(scale, x.shape) + spread(bias, x.shape)
+        unit = centred * spread(inverse, x.shape) - spread(drift * inverse, x.shape)
+        y = unit * spread(scale, x.shape) + spread(bias, x.shape)
     else:
         gain = scale * inverse
         y = centred * spread(gain, x.shape) + spread(bias - drift * gain, x.shape)

@@ -1,4 +1,4 @@
-"""Sums over the positions of a batch, and their transpose, without storing what is summed.
+"""Sums over a batch's positions or channels, and their transpose, in forms that suit a CPU.
 
 XLA's CPU reductions are library calls, which need their input in memory: summing `(x - mean) * g`
 stores a temporary as large as the batch. Adding a few slabs of rows first is elementwise work,
@@ -9,6 +9,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 Axes = tuple[int, ...]
@@ -40,7 +41,7 @@ def _spread_jvp(
     shape: tuple[int, ...], primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[Array, Array]:
     y = spread(primals[0], shape)
-    axes = tuple(axis for axis, n in enumerate(primals[0].shape) if n == 1)
+    axes = tuple(axis for axis, n in enumerate(primals[0].shape) if n != shape[axis])
     return y, jax.linear_transpose(lambda x: _by_platform(x, axes), y)(tangents[0])[0]
 
 
@@ -58,6 +59,13 @@ def _by_platform(x: Array, axes: Axes) -> Array:
     def plain(x: Array) -> Array:
         return x.sum(axes, keepdims=True)
 
+    def by_matmul(x: Array) -> Array:
+        # The library's reduction would draw in its neighbours, and store each one's broadcast.
+        ones = np.ones((x.shape[-1], 1), x.dtype)
+        return jnp.matmul(lax.optimization_barrier(x), ones, precision="highest")
+
+    if axes == (x.ndim - 1,):
+        return lax.platform_dependent(x, cpu=by_matmul, default=plain)
     spatial = any(0 < axis < x.ndim - 1 for axis in axes)
     if not spatial or not isinstance(x.size, int) or x.size < _LEAST_VALUES:
         return plain(x)

@@ -175,7 +175,7 @@ def test_vmap_of_values_and_gradients(problem, axes):
     assert_close(got, everything(lambda x, w: xla.output(x, w, problem))(x, w))
 
 
-@pytest.mark.parametrize(("problem", "batch"), REALISTIC[:1] + REALISTIC[6:9])
+@pytest.mark.parametrize(("problem", "batch"), REALISTIC[:1] + REALISTIC[6:10])
 def test_a_nan_stays_in_its_sample(problem, batch):
     x, w = operands(problem, batch)[Direction.OUTPUT]
     x[3, 2, 2] = np.nan
