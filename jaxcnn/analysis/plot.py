@@ -17,6 +17,7 @@ Figure = Any
 Names = Sequence[str] | None
 
 _NAMED_TRIALS = 5
+_MOST_TICKS = 6
 
 
 def curves(result: Run | Sweep) -> Figure:
@@ -60,6 +61,8 @@ def scores(found: Sweep) -> Figure:
             values = [_text(format_setting(value)) for value in values]
         elif values and min(values) > 0 and max(values) >= 20 * min(values):
             axes.set_xscale("log")
+        elif len(set(values)) <= _MOST_TICKS:
+            axes.set_xticks(sorted(set(values)))
         faces = ["none" if trial in found.dropped else "C0" for trial in having]
         results = [trial.scores[found.monitor.name] for trial in having]
         axes.scatter(values, results, facecolors=faces, edgecolors="C0")

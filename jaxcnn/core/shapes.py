@@ -25,12 +25,19 @@ def _is_shape(x: Any) -> bool:
     return (
         isinstance(x, tuple)
         and len(x) > 0
-        and all(isinstance(n, numbers.Integral) or jax.export.is_symbolic_dim(n) for n in x)
+        and any(map(_is_length, x))
+        and all(n is None or _is_length(n) for n in x)
     )
+
+
+def _is_length(n: Any) -> bool:
+    return isinstance(n, numbers.Integral) or jax.export.is_symbolic_dim(n)
 
 
 def _abstract_leaf(x: Any) -> jax.ShapeDtypeStruct:
     if _is_shape(x):
+        if any(n is None or (isinstance(n, int) and n < 0) for n in x):
+            raise LayerError(f"needs a length for each axis of {x}. For the batch, 1 will do.")
         return jax.ShapeDtypeStruct(x, jnp.float32)
     if not hasattr(x, "shape") or not hasattr(x, "dtype"):
         raise LayerError(

@@ -24,18 +24,30 @@ class Dataset:
 def split(data: Labelled, share: float, *, seed: int = 0) -> tuple[Labelled, Labelled]:
     """`(rest, held out)`, where `share` of each class is held out.
 
+    Classes are given as whole numbers or one-hot rows. Other targets are split at random.
+
     Example:
         >>> train, validation = jc.data.split((np.zeros((10, 4)), np.arange(10) % 2), 0.2)
         >>> validation[1].tolist()
         [0, 1]
     """
     images, labels = map(np.asarray, data)
-    if labels.shape != images.shape[:1]:
+    if not labels.size or labels.shape[:1] != images.shape[:1]:
         raise ValueError(
             f"Expected one label per image, but got {labels.shape} for {images.shape}."
         )
-    held = hold_out(labels, share, seed)
+    held = hold_out(_classes(labels), share, seed)
     return (images[~held], labels[~held]), (images[held], labels[held])
+
+
+def _classes(targets: np.ndarray) -> np.ndarray:
+    rows = targets.reshape(len(targets), -1)
+    if rows.dtype.kind != "f" or (rows == rows.round()).all():
+        if rows.shape[1] == 1:
+            return rows[:, 0]
+        if targets.ndim == 2 and (np.count_nonzero(rows, 1) == 1).all():
+            return rows.argmax(1)
+    return np.zeros(len(rows), int)
 
 
 def find_file(folder: Path, pattern: str) -> Path:

@@ -72,6 +72,8 @@ def contract(subscripts: str, x: Array, kernel: Array) -> Array:
 def _as_activation(activation: Callable[[Array], Array] | Layer | None) -> Layer:
     if activation is None:
         return identity()
+    if isinstance(activation, str):
+        raise LayerError(f"takes a function such as jax.nn.relu, not the name {activation!r}.")
     if callable(activation) and not is_factory(activation):
         return elementwise(activation)
     return as_layer(activation)

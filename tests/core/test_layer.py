@@ -140,3 +140,11 @@ def test_a_wrapper_around_a_layers_apply_is_kept():
         return 2 * x, state
 
     assert_same(run(jc.Layer(jc.relu().init, doubled), X), 2 * X)
+
+
+def test_habits_from_keras_and_stax_get_their_answers():
+    for batch in (None, -1):
+        with pytest.raises(jc.LayerError, match="For the batch, 1 will do"):
+            jc.dense(2).init(KEY, (batch, 3))
+    with pytest.raises(jc.LayerError, match="not the name 'relu'"):
+        jc.dense(2, "relu")
