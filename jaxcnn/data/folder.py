@@ -85,7 +85,7 @@ class ImageStream:
     def __len__(self) -> int:
         return len(self._cuts()) + 1
 
-    def in_order(self) -> "ImageStream":
+    def unshuffled(self) -> "ImageStream":
         """This stream in the folder's own order. `predict` calls this."""
         return replace(self, seed=None)
 

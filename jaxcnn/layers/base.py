@@ -22,15 +22,15 @@ zeros: Initializer = initializers.zeros
 ones: Initializer = initializers.ones
 
 
-def lecun_uniform(key: Array, shape: Shape, dtype: Any) -> Array:
+def lecun_uniform(key: Array, shape: Shape, dtype: Any, gain: float = 1) -> Array:
     """JAX's initialiser of this name, drawn flat: with four axes it takes seconds to compile."""
     values = jax.random.uniform(key, (math.prod(shape),), dtype, -1).reshape(shape)
-    return values * math.sqrt(3 / math.prod(shape[:-1]))
+    return values * math.sqrt(3 * gain / math.prod(shape[:-1]))
 
 
 def he_uniform(key: Array, shape: Shape, dtype: Any) -> Array:
     """Twice the variance of `lecun_uniform`, for a layer that a ReLU follows."""
-    return lecun_uniform(key, shape, dtype) * math.sqrt(2)
+    return lecun_uniform(key, shape, dtype, gain=2)
 
 
 class Weight(NamedTuple):

@@ -173,7 +173,7 @@ def open_inputs(inputs: Any, batch_size: int) -> Feed:
         return batch[0] if isinstance(batch, tuple | list) else batch, None
 
     # Outputs come without their labels, so they are of use only in a known order.
-    inputs = inputs.in_order() if hasattr(inputs, "in_order") else inputs
+    inputs = inputs.unshuffled() if hasattr(inputs, "unshuffled") else inputs
     return Stream(inputs, split, 1, batch_size)
 
 
