@@ -1,5 +1,6 @@
 """The jobs as a JAX user writes them, the same for every JAX library."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -45,7 +46,7 @@ def make_step(model: Model, optimizer: optax.GradientTransformation) -> Callable
     def step(carry, batch):
         params, state, opt_state, key = carry
         key, now = jax.random.split(key)
-        grads, state = jax.grad(_loss, 1, has_aux=True)(model, params, state, *batch, now, True)
+        grads, state = _gradient(model, params, state, *batch, now, True)
         updates, opt_state = optimizer.update(grads, opt_state, params)
         return optax.apply_updates(params, updates), state, opt_state, key
 
@@ -62,9 +63,7 @@ def prepare(model: Model, network: Network, job: str, version: str) -> Prepared:
         return model.apply(params, state, x, key, False)[0]
 
     def one_gradient(params, state, x, y):
-        return jax.grad(_loss, 1, has_aux=True)(model, params, state, x[None], y[None], key, False)[
-            0
-        ]
+        return _gradient(model, params, state, x[None], y[None], key, False)[0]
 
     def both_ways(params, x, cotangent, key):
         out, pull = jax.vjp(lambda p, x: model.apply(p, state, x, key, True)[0], params, x)
@@ -111,7 +110,8 @@ def describe(run: Callable[[], float], params, version: str) -> Prepared:
     return Prepared(run, count, f"{version}, JAX {jax.__version__}", jax.devices()[0].device_kind)
 
 
-def _loss(model, params, state, x, y, key, training):
+@functools.partial(jax.grad, argnums=1, has_aux=True)
+def _gradient(model, params, state, x, y, key, training):
     logits, state = model.apply(params, state, x, key, training)
     losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), y)
     return losses.mean(), state

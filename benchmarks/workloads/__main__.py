@@ -42,10 +42,8 @@ def work(library: str, workload: str, folder: Path) -> dict:
     module = importlib.import_module(f"benchmarks.workloads.with_{library}")
     if workload in SEARCHES:
         search = SEARCHES[workload]
-        run, arguments = (
-            module.sweep,
-            (search, *search.split(np.load(folder / f"{search.data}.npz"))),
-        )
+        parts = search.split(np.load(folder / f"{search.data}.npz"))
+        run, arguments = module.sweep, (search, *parts)
     elif workload == "fashion":
         run, arguments = module.fashion, (dict(np.load(folder / "fashion.npz")),)
     else:
@@ -73,19 +71,10 @@ def main() -> None:
         with ProcessPoolExecutor(1) as pool:
             pool.submit(write_inputs, Path(folder), args.only).result()
         for workload in args.only:
-            for library in [
-                name for name in WORKLOADS[workload] if name in args.libraries
-            ] * args.rounds:
-                python = harness.interpreter(library, args.python)
-                command = [
-                    python,
-                    "-m",
-                    "benchmarks.workloads",
-                    "--worker",
-                    library,
-                    workload,
-                    folder,
-                ]
+            libraries = [name for name in WORKLOADS[workload] if name in args.libraries]
+            for library in libraries * args.rounds:
+                command = [harness.interpreter(library, args.python), "-m", "benchmarks.workloads"]
+                command += ["--worker", library, workload, folder]
                 found = json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
                 figures = ", ".join(f"{name} {value:.4g}" for name, value in found.items())
                 print(f"{workload}, {library}: {figures}", flush=True)

@@ -193,10 +193,8 @@ def _array(name: str, value: ArrayLike, rank: int, axes: str) -> np.ndarray:
 
 
 def _judged(outputs: ArrayLike, labels: ArrayLike, classes: Names) -> tuple[Any, Any, list[str]]:
-    logits, truth = (
-        _array("outputs", outputs, 2, "(N, classes)"),
-        _array("labels", labels, 1, "(N,)"),
-    )
+    logits = _array("outputs", outputs, 2, "(N, classes)")
+    truth = _array("labels", labels, 1, "(N,)")
     _require_count(logits, labels=truth)
     check_classes(logits, truth)
     names = [str(name) for name in (range(logits.shape[1]) if classes is None else classes)]

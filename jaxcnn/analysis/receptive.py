@@ -66,9 +66,8 @@ def _pixels(x: PyTree) -> Field:
 
 def _through(layer: Layer, field: Field, x: PyTree, y: PyTree) -> Field:
     settings, rank = layer.settings, len(field.size)
-    x, y = (
-        next(iter(jax.tree.leaves(tree)), None) for tree in (x, y)
-    )  # A shared layer has several.
+    # A shared layer has several inputs and outputs.
+    x, y = (next(iter(jax.tree.leaves(tree)), None) for tree in (x, y))
     if getattr(x, "ndim", 0) != rank + 2:
         return field
     if layer.kind == "adaptive_avg_pool":

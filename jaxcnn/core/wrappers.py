@@ -35,10 +35,8 @@ def frozen(layer: Layer) -> Layer:
                 f"keeps its weights in state, but got params {list(params)}. After freezing a "
                 f"layer, move them with jc.transfer."
             )
-        leaves, own = (
-            flatten_paths(lax.stop_gradient(state)),
-            flatten_paths(init_shapes(inner, x)[0]),
-        )
+        leaves = flatten_paths(lax.stop_gradient(state))
+        own = flatten_paths(init_shapes(inner, x)[0])
         weights = unflatten_paths({path: leaf for path, leaf in leaves.items() if path in own})
         rest = unflatten_paths({path: leaf for path, leaf in leaves.items() if path not in own})
         return inner.apply(weights, rest, x, Mode(False, mode.key))[0], dict(state)

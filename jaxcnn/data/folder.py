@@ -114,9 +114,8 @@ class ImageStream:
 
         def finish() -> Labelled:
             parts, rows = ahead.popleft()
-            return np.stack([image for part in parts for image in part.result()]), folder.labels[
-                rows
-            ]
+            images = [image for part in parts for image in part.result()]
+            return np.stack(images), folder.labels[rows]
 
         pool = ThreadPoolExecutor(self.workers)
         try:

@@ -161,21 +161,16 @@ def _recurrent(
         gates = {name: jnp.split(value, width // features, -1) for name, value in params.items()}
 
         def project(v: Array, prefix: str) -> Gates:
-            products = [
-                widen(matmul(v.astype(x.dtype), kernel)) for kernel in gates[f"{prefix}kernel"]
-            ]
-            biases = gates.get(f"{prefix}bias")
-            return (
-                [p + per_channel(b, p) for p, b in zip(products, biases, strict=True)]
-                if biases
-                else products
-            )
+            kernels, biases = gates[f"{prefix}kernel"], gates.get(f"{prefix}bias")
+            products = [widen(matmul(v.astype(x.dtype), kernel)) for kernel in kernels]
+            if biases is None:
+                return products
+            return [p + per_channel(b, p) for p, b in zip(products, biases, strict=True)]
 
         def step(carry: tuple[Array, ...], given: Gates) -> tuple[tuple[Array, ...], Array]:
+            recalled = project(carry[0], "recurrent_")
             # The gates are cheaper to work out again than to store for every step.
-            carry = jax.checkpoint(cell, prevent_cse=False)(
-                given, project(carry[0], "recurrent_"), carry
-            )
+            carry = jax.checkpoint(cell, prevent_cse=False)(given, recalled, carry)
             return carry, carry[0].astype(x.dtype)
 
         start = _start(given, parts, jnp.zeros_like(widen(x), shape=(x.shape[0], features)))

@@ -50,10 +50,8 @@ def from_torch(
     needs = {
         path: one_tree(*init_shapes(layer, rows[path].input)) for path, layer in layers.items()
     }
-    paths, names = (
-        [path for path in needs if needs[path]],
-        list(found if modules is None else modules),
-    )
+    paths = [path for path in needs if needs[path]]
+    names = list(found if modules is None else modules)
     if sorted(names) != sorted(found):
         raise ValueError(f"modules must name each of {list(found)} once, but got {names}.")
 

@@ -146,4 +146,4 @@ def _early_stopping(
             raise ValueError("monitor and maximize serve early stopping, so they need patience.")
         return None
     watched = monitor or ("val_loss" if "val_loss" in names else "loss")
-    return Patience(require_int("patience", patience), Monitor.of(watched, maximize, names))
+    return Patience(patience, Monitor.of(watched, maximize, names))

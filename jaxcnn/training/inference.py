@@ -49,11 +49,8 @@ def evaluate(
         >>> jc.evaluate(model, {}, {}, data)["accuracy"]
         1.0
     """
-    model, objective, feed = (
-        as_layer(model),
-        Objective.of(loss, metrics),
-        open_feed(data, batch_size),
-    )
+    model, objective = as_layer(model), Objective.of(loss, metrics)
+    feed = open_feed(data, batch_size)
     forward = compiled_forward(model, params, state, feed)
     checks.check_head(model, objective)
     checks.check_values(feed, objective, output_shape(model, params, state, feed.example[0]))

@@ -97,9 +97,8 @@ class Loop:
             self.train.steps = tally.steps
 
         means = tally.means() | self._validate(identities, carry)
-        for i, (run, state) in enumerate(
-            zip(runs, programs.unstack(carry, len(runs)), strict=True)
-        ):
+        states = programs.unstack(carry, len(runs))
+        for i, (run, state) in enumerate(zip(runs, states, strict=True)):
             if run.status != "diverged":
                 history = {k: [*run.history.get(k, ()), float(means[k][i])] for k in self.names}
                 run.latest, run.history = state, history

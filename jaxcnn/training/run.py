@@ -7,6 +7,7 @@ from typing import Any, Literal
 from jax import Array
 
 from jaxcnn.core.layer import Params, State
+from jaxcnn.core.settings import require_int
 from jaxcnn.training.step import TrainState
 
 History = dict[str, list[float]]
@@ -122,6 +123,9 @@ class Patience:
 
     epochs: int
     monitor: Monitor
+
+    def __post_init__(self) -> None:
+        require_int("patience", self.epochs)
 
     def review(self, run: Run) -> None:
         assert run.latest is not None

@@ -85,23 +85,18 @@ def sweep(
     builder = Builder(build, options | {"batch_size": batch_size})
     trials, place = _trials(space, as_key(key)), Devices(devices)
     cohorts = form_cohorts(builder, trials, [static] if isinstance(static, str) else list(static))
-    train = open_feed(data, batch_size, epochs * len(trials))
-    held_out = (
-        None if validation is None else open_feed(validation, batch_size, epochs * len(trials))
-    )
+    passes = epochs * len(trials)
+    train = open_feed(data, batch_size, passes)
+    held_out = None if validation is None else open_feed(validation, batch_size, passes)
     runners = [Runner(cohort, train, held_out, place, group_size) for cohort in cohorts]
 
     shared = [name for name in runners[0].names if all(name in r.names for r in runners)]
     default = next(name for name in ("val_accuracy", "val_loss", "loss") if name in shared)
     found = Sweep(trials, Monitor.of(monitor or default, maximize, shared), builder)
-    stopping = (
-        None if patience is None else Patience(require_int("patience", patience), found.monitor)
-    )
+    stopping = None if patience is None else Patience(patience, found.monitor)
 
-    saved, numbers = (
-        Checkpoints(checkpoint, resume, place.leads, epochs),
-        {t: n for n, t in enumerate(trials)},
-    )
+    saved = Checkpoints(checkpoint, resume, place.leads, epochs)
+    numbers = {trial: number for number, trial in enumerate(trials)}
     rules = {
         "search space": _digest(trials),
         "early stopping": str(stopping and stopping.monitor.name),
@@ -124,9 +119,8 @@ def sweep(
                         if stopping and trial.status == "running":
                             stopping.review(trial)
                         saved.save(trial)
-                    show(
-                        f"epoch {epoch + 1}/{epochs}, trial {numbers[group[-1]] + 1}/{len(trials)}"
-                    )
+                    last = numbers[group[-1]] + 1
+                    show(f"epoch {epoch + 1}/{epochs}, trial {last}/{len(trials)}")
         for trial in trials:
             trial.status = "completed" if trial.status == "running" else trial.status
     if all(trial.status == "diverged" for trial in trials):
