@@ -274,7 +274,7 @@ def test_integer_input_points_to_rescale(layer):
         ("batch_norm(64)", "decay"),
         ("batch_norm(epsilon=0)", "above 0"),
         ("normalize(0, [1, 0])", "std"),
-        ("dense(8, 'relu')", "Expected a layer"),
+        ("dense(8, 'relu')", "such as jax.nn.relu, not the name 'relu'"),
         ("dense(8, jc.relu)", r"jc\.relu\(\)"),
         ("elementwise(jc.relu)", r"jc\.relu\(\)"),
         ("reshape((-1, -1))", "at most one"),
