@@ -188,9 +188,9 @@ def test_one_sided_padding_never_sees_the_future(padding):
     rank = len(padding)
     window = Window((24,) * rank, (3,) * rank, (1,) * rank, (1,) * rank, padding)
     x, w = normal(8, *window.input_size, 64), normal(*window.size, 64, 64)
-    changed = x.copy()
-    changed[:, 10:] *= 1e6
-    np.testing.assert_array_equal(conv(x, w, window)[:, :10], conv(changed, w, window)[:, :10])
+    changed, now = x.copy(), 11  # A prime, so that it would fall inside a tile of any size.
+    changed[:, now:] *= 1e6
+    np.testing.assert_array_equal(conv(x, w, window)[:, :now], conv(changed, w, window)[:, :now])
 
 
 def test_float64_stays_float64():
