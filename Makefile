@@ -16,8 +16,8 @@ lint: $(VENV)/.has-lint
 	$(BIN)/mypy
 
 docs: $(VENV)/.has-docs
-	$(BIN)/pdoc jaxcnn jaxcnn.data jaxcnn.models jaxcnn.training.losses jaxcnn.training.augment \
-		jaxcnn.analysis.plot --docformat google --output-directory site
+	$(BIN)/pdoc jaxcnn jaxcnn.training.losses jaxcnn.training.augment jaxcnn.analysis.plot \
+		--docformat google --output-directory site
 
 # Installs the package with one of its extras.
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
