@@ -11,7 +11,7 @@ from jaxcnn.core.layer import Layer, Params, State, as_layer
 from jaxcnn.core.mode import eval_mode
 from jaxcnn.core.paths import walk
 from jaxcnn.core.shapes import PyTree, describe
-from jaxcnn.kernels.norm import as_float, widen
+from jaxcnn.kernels.dtypes import as_float, widen
 
 
 def saliency(

@@ -2,21 +2,11 @@
 
 import math
 
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxcnn.kernels.dtypes import widen
 from jaxcnn.kernels.sums import spread, total
-
-
-def widen(x: Array) -> Array:
-    """`x` in at least float32, which sums and statistics need."""
-    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
-
-
-def as_float(x: Array) -> Array:
-    """`x` if it holds floats, and else as float32."""
-    return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.float32)
 
 
 def standardize(

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcnn.kernels.norm import widen
+from jaxcnn.kernels.dtypes import widen
 from jaxcnn.kernels.window import Window
 
 Pool = Callable[[Array, Window], Array]

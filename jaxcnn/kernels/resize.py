@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcnn.kernels.norm import as_float, widen
+from jaxcnn.kernels.dtypes import as_float, widen
 
 
 def repeat(x: Array, factors: tuple[int, ...]) -> Array:

@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 from jaxcnn.core.layer import Layer, Params, as_layer, factory, is_factory
 from jaxcnn.core.printing import format_value
 from jaxcnn.core.settings import require_number
+from jaxcnn.kernels.dtypes import widen
 from jaxcnn.kernels.gelu import exact_gelu
-from jaxcnn.kernels.norm import widen
 from jaxcnn.layers.base import (
     Weight,
     on_array,

@@ -16,8 +16,8 @@ from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer, factory
 from jaxcnn.core.mode import fold
 from jaxcnn.core.settings import require_choice, require_int, require_number
+from jaxcnn.kernels.dtypes import as_float, widen
 from jaxcnn.kernels.masks import keep_mask
-from jaxcnn.kernels.norm import as_float, widen
 from jaxcnn.kernels.resize import sample
 from jaxcnn.layers.base import random
 from jaxcnn.layers.conv import PADDING_MODES

@@ -8,8 +8,8 @@ from jax.typing import ArrayLike
 
 from jaxcnn.core.layer import Layer, factory
 from jaxcnn.core.settings import require_number
+from jaxcnn.kernels.dtypes import widen
 from jaxcnn.kernels.masks import keep_mask
-from jaxcnn.kernels.norm import widen
 from jaxcnn.layers.base import Shape, random, require_float, require_rank
 
 

@@ -11,7 +11,8 @@ from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer, Params, State, factory
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.settings import require_int, require_number
-from jaxcnn.kernels.norm import standardize, widen
+from jaxcnn.kernels.dtypes import widen
+from jaxcnn.kernels.norm import standardize
 from jaxcnn.layers.base import (
     Initializer,
     Shape,

@@ -11,7 +11,7 @@ from jax import Array
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer, factory
 from jaxcnn.kernels import pool as kernels
-from jaxcnn.kernels.norm import widen
+from jaxcnn.kernels.dtypes import widen
 from jaxcnn.kernels.window import Window
 from jaxcnn.layers.base import on_array, require_float, require_rank
 from jaxcnn.layers.geometry import Geometry, Padding, Size, as_size, require_fit, spatial_size

@@ -12,7 +12,7 @@ from jaxcnn.core.layer import Layer, Params, State, factory, require_only
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.settings import require_int
 from jaxcnn.core.shapes import PyTree, describe
-from jaxcnn.kernels.norm import widen
+from jaxcnn.kernels.dtypes import widen
 from jaxcnn.layers.base import (
     Initializer,
     Shape,

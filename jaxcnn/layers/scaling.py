@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer, factory
 from jaxcnn.core.settings import require_number
-from jaxcnn.kernels.norm import as_float, widen
+from jaxcnn.kernels.dtypes import as_float, widen
 from jaxcnn.layers.base import on_array, per_channel, plain
 
 

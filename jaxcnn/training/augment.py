@@ -13,7 +13,7 @@ from jaxcnn.core.mode import fold, train_mode
 from jaxcnn.core.paths import rewrite
 from jaxcnn.core.settings import require_int, require_number
 from jaxcnn.core.shapes import PyTree
-from jaxcnn.kernels.norm import as_float
+from jaxcnn.kernels.dtypes import as_float
 from jaxcnn.layers import augmentation
 from jaxcnn.layers.geometry import spatial_size
 from jaxcnn.layers.shaping import identity

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from jaxcnn.core.settings import require_number
 from jaxcnn.core.shapes import describe
-from jaxcnn.kernels.norm import as_float, widen
+from jaxcnn.kernels.dtypes import as_float, widen
 
 _FOR_REGRESSION = "For regression, pass loss=jc.losses.squared_error."
 

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxcnn.core.printing import format_value
 from jaxcnn.core.shapes import PyTree, describe
-from jaxcnn.kernels.norm import widen
+from jaxcnn.kernels.dtypes import widen
 from jaxcnn.training import losses
 
 Score = Callable[[PyTree, PyTree], Array]

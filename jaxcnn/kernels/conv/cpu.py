@@ -11,7 +11,7 @@ from jaxcnn.kernels.conv import folding, patches
 from jaxcnn.kernels.conv.chunks import chunk_size, map_chunks
 from jaxcnn.kernels.conv.problem import Convolution, Direction
 from jaxcnn.kernels.conv.rule import choose, columns_to_fold
-from jaxcnn.kernels.norm import widen
+from jaxcnn.kernels.dtypes import widen
 
 
 def convolve(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
