@@ -13,6 +13,9 @@ from jaxcnn.core.matching import transfer
 from jaxcnn.core.mode import Mode, eval_mode, train_mode
 from jaxcnn.core.stateless import stateless
 from jaxcnn.core.wrappers import frozen, remat, replace, shared
+from jaxcnn.inference import evaluate, predict
+from jaxcnn.io.export import export
+from jaxcnn.io.weights import load, save
 from jaxcnn.layers.activations import (
     elementwise,
     elu,
@@ -52,16 +55,13 @@ from jaxcnn.layers.recurrent import gru, lstm, rnn
 from jaxcnn.layers.scaling import cast, normalize, rescale
 from jaxcnn.layers.shaping import flatten, identity, pad, reshape, select, upsample
 from jaxcnn.layers.structured import btt_dense, low_rank_dense, monarch_dense, scale_by_structure
+from jaxcnn.sweeps.results import Sweep
+from jaxcnn.sweeps.space import choice, grid, log_uniform, random_search, uniform
+from jaxcnn.sweeps.sweep import sweep
 from jaxcnn.training import augment, losses
-from jaxcnn.training.export import export
 from jaxcnn.training.fit import fit
-from jaxcnn.training.inference import evaluate, predict
-from jaxcnn.training.results import Sweep
 from jaxcnn.training.run import DivergenceError, Run
-from jaxcnn.training.saving import load, save
-from jaxcnn.training.search import choice, grid, log_uniform, random_search, uniform
 from jaxcnn.training.step import TrainState, trainer
-from jaxcnn.training.sweep import sweep
 
 __version__ = "0.1.0"
 

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 CONV, POOL, NORM = (f"kernels/test_{name}.py" for name in ("conv", "pool", "norm"))
-CASES, FIT, FEEDS = "layers/test_cases.py", "training/test_fit.py", "training/test_feeds.py"
+CASES, FIT, FEEDS = "layers/test_cases.py", "training/test_fit.py", "training/test_batches.py"
 
 #: The file, the right code, the wrong code, and the tests that should notice.
 MUTANTS = [
@@ -51,9 +51,9 @@ MUTANTS = [
     ("layers/dropout.py", "widen(x) * gain", "widen(x)", f"{CASES} -k dropout"),
     ("training/step.py", "fold(as_key(key), carry.step)", "as_key(key)", f"{FIT} -k shuffle"),
     ("training/step.py", "(carry.step + 1).astype", "(carry.step + 9).astype", f"{FIT} -k ema"),
-    ("training/feeds.py", "[*seed, epoch]", "seed", f"{FIT} -k shuffle"),
+    ("training/batches.py", "[*seed, epoch]", "seed", f"{FIT} -k shuffle"),
     ("training/loop.py", "1, self.sizes)", "1)", f"{FEEDS} -k short"),
-    ("training/inference.py", "(slice(real),)", "(slice(None),)", f"{FIT} -k every_sample"),
+    ("inference.py", "(slice(real),)", "(slice(None),)", f"{FIT} -k every_sample"),
 ]
 
 

@@ -9,12 +9,16 @@ from tests.helpers import ROOT, python
 #: What each part may import, besides itself.
 MAY_IMPORT = {
     "extras": set(),
+    "tables": set(),
     "core": set(),
     "kernels": set(),
     "data": {"extras"},
     "layers": {"core", "kernels"},
-    "training": {"extras", "core", "kernels", "layers"},
-    "analysis": {"extras", "core", "kernels", "layers", "training"},
+    "io": {"extras", "core", "kernels", "layers"},
+    "training": {"extras", "tables", "core", "kernels", "layers", "io", "inference"},
+    "inference": {"core", "kernels", "training"},
+    "sweeps": {"tables", "core", "io", "training"},
+    "analysis": {"extras", "tables", "core", "kernels", "layers", "training", "sweeps"},
     "models": {"extras", "core", "layers", "data", "analysis"},
 }
 

@@ -16,7 +16,7 @@ from jaxcnn.core.layer import Layer, as_layer
 from jaxcnn.core.mode import eval_mode
 from jaxcnn.core.settings import require_int
 from jaxcnn.core.shapes import PyTree, abstract
-from jaxcnn.core.tables import format_table
+from jaxcnn.tables import format_table
 from jaxcnn.training.losses import sample_mean
 from jaxcnn.training.step import trainer
 

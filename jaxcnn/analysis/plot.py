@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from jaxcnn import extras
 from jaxcnn.core.printing import format_setting
+from jaxcnn.sweeps.results import Sweep
 from jaxcnn.training.losses import check_classes
-from jaxcnn.training.results import Sweep
 from jaxcnn.training.run import Run
 
 Figure = Any

@@ -13,7 +13,7 @@ from jaxcnn.core.layer import Layer, as_layer, init_shapes
 from jaxcnn.core.mode import Mode, eval_mode
 from jaxcnn.core.paths import walk
 from jaxcnn.core.shapes import PyTree, abstract, describe
-from jaxcnn.core.tables import format_table
+from jaxcnn.tables import format_table
 
 
 class Row(NamedTuple):

@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcnn.core.atomic import PARTIAL_SUFFIX
 from jaxcnn.core.mode import is_key
 from jaxcnn.core.paths import flatten_paths, walk
 from jaxcnn.core.printing import format_value
 from jaxcnn.core.shapes import describe
-from jaxcnn.training import files
-from jaxcnn.training.feeds import Feed
-from jaxcnn.training.files import PathLike
+from jaxcnn.io import files
+from jaxcnn.io.atomic import PARTIAL_SUFFIX
+from jaxcnn.io.files import PathLike
+from jaxcnn.training.batches import Feed
 from jaxcnn.training.run import Run
 from jaxcnn.training.step import Trainer, TrainState
 

@@ -11,7 +11,7 @@ from jaxcnn.core.paths import walk
 from jaxcnn.core.shapes import PyTree
 from jaxcnn.layers.augmentation import MOVERS
 from jaxcnn.training import losses
-from jaxcnn.training.feeds import Arrays, Feed
+from jaxcnn.training.batches import Arrays, Feed
 from jaxcnn.training.objective import SIGMOID_LOSSES, SOFTMAX_LOSSES, Objective, bare
 from jaxcnn.training.step import Batch
 

@@ -11,10 +11,10 @@ from jax.typing import ArrayLike
 from jaxcnn.core.layer import Layer, Params, State
 from jaxcnn.core.mode import as_key
 from jaxcnn.core.settings import require_int
+from jaxcnn.io.files import PathLike
+from jaxcnn.training.batches import open_feed
 from jaxcnn.training.checkpoint import Checkpoints, fingerprint
 from jaxcnn.training.devices import Devices
-from jaxcnn.training.feeds import open_feed
-from jaxcnn.training.files import PathLike
 from jaxcnn.training.loop import Loop, prepare, score_names
 from jaxcnn.training.losses import cross_entropy
 from jaxcnn.training.objective import Metrics, Score

@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxcnn.core.layer import Params, State, output_shape
 from jaxcnn.core.shapes import PyTree, abstract
+from jaxcnn.inference import over_samples
 from jaxcnn.training import checks
-from jaxcnn.training.feeds import Block, Feed
-from jaxcnn.training.inference import over_samples
+from jaxcnn.training.batches import Block, Feed
 from jaxcnn.training.programs import Identity, Programs
 from jaxcnn.training.run import Run
 from jaxcnn.training.step import Trainer, TrainState

@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from jaxcnn.core.tables import make_table
+from jaxcnn.tables import make_table
 from jaxcnn.training.run import Run
 
 _ROWS = 10

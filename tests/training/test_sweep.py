@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxcnn as jc
-from jaxcnn.training.cohorts import most_at_once
+from jaxcnn.sweeps.groups import most_at_once
 from tests.helpers import KEY, assert_close, assert_same, blobs, linear_model, small_model
 
 DATA = blobs()

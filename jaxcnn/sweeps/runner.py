@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterator
 
 from jaxcnn.core.settings import require_int
+from jaxcnn.sweeps.groups import Cohort, most_at_once
+from jaxcnn.training.batches import Feed
 from jaxcnn.training.checkpoint import Fingerprint, fingerprint
-from jaxcnn.training.cohorts import Cohort, most_at_once
 from jaxcnn.training.devices import Devices
-from jaxcnn.training.feeds import Feed
 from jaxcnn.training.loop import Loop, prepare, score_names
 from jaxcnn.training.programs import Programs
 from jaxcnn.training.run import Run

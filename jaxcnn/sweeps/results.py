@@ -13,10 +13,10 @@ from jaxcnn.core.layer import Layer
 from jaxcnn.core.printing import format_setting
 from jaxcnn.core.settings import require_int
 from jaxcnn.core.shapes import PyTree
-from jaxcnn.core.tables import format_table
-from jaxcnn.training.cohorts import Builder, hashable
-from jaxcnn.training.feeds import open_inputs
-from jaxcnn.training.inference import compiled_forward, over_samples
+from jaxcnn.inference import compiled_forward, over_samples
+from jaxcnn.sweeps.groups import Builder, hashable
+from jaxcnn.tables import format_table
+from jaxcnn.training.batches import open_inputs
 from jaxcnn.training.objective import SIGMOID_LOSSES, SOFTMAX_LOSSES, bare
 from jaxcnn.training.run import DivergenceError, Monitor, Run
 

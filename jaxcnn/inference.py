@@ -11,7 +11,7 @@ from jaxcnn.core.layer import Layer, Params, State, as_layer, output_shape
 from jaxcnn.core.mode import eval_mode
 from jaxcnn.core.shapes import PyTree, describe
 from jaxcnn.training import checks
-from jaxcnn.training.feeds import Feed, count, open_feed, open_inputs
+from jaxcnn.training.batches import Feed, count, open_feed, open_inputs
 from jaxcnn.training.losses import cross_entropy
 from jaxcnn.training.objective import Metrics, Objective, Score
 from jaxcnn.training.step import Batch

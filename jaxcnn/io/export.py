@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import jax
 
 from jaxcnn import extras
-from jaxcnn.core.atomic import write_atomically
 from jaxcnn.core.layer import Layer, Params, State, as_layer
 from jaxcnn.core.mode import eval_mode
 from jaxcnn.core.shapes import PyTree, abstract
-from jaxcnn.training.files import PathLike
+from jaxcnn.io.atomic import write_atomically
+from jaxcnn.io.files import PathLike
 
 
 def export(

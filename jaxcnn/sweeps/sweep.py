@@ -15,17 +15,17 @@ from jax.typing import ArrayLike
 from jaxcnn.core.mode import as_key, fold
 from jaxcnn.core.printing import format_value
 from jaxcnn.core.settings import require_int
+from jaxcnn.io.files import PathLike
+from jaxcnn.sweeps.groups import Builder, form_cohorts
+from jaxcnn.sweeps.results import Sweep, by_configuration
+from jaxcnn.sweeps.runner import Runner
+from jaxcnn.training.batches import open_feed
 from jaxcnn.training.checkpoint import Checkpoints
-from jaxcnn.training.cohorts import Builder, form_cohorts
 from jaxcnn.training.devices import Devices
-from jaxcnn.training.feeds import open_feed
-from jaxcnn.training.files import PathLike
 from jaxcnn.training.losses import cross_entropy
 from jaxcnn.training.objective import Metrics, Score
 from jaxcnn.training.progress import live_table, open_console
-from jaxcnn.training.results import Sweep, by_configuration
 from jaxcnn.training.run import Monitor, Patience, Run
-from jaxcnn.training.runner import Runner
 from jaxcnn.training.step import Augment
 
 

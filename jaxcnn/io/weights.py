@@ -10,8 +10,8 @@ from jaxcnn.core.matching import check_weights
 from jaxcnn.core.mode import is_key
 from jaxcnn.core.paths import flatten_paths, unflatten_paths
 from jaxcnn.core.shapes import PyTree
-from jaxcnn.training import files
-from jaxcnn.training.files import PathLike
+from jaxcnn.io import files
+from jaxcnn.io.files import PathLike
 
 
 def save(path: PathLike, params: Params, state: State) -> None:

@@ -3,7 +3,7 @@ import optax
 import pytest
 
 import jaxcnn as jc
-from jaxcnn.training import feeds
+from jaxcnn.training import batches as feeds
 from tests.helpers import KEY, assert_close, assert_same, blobs, linear_model
 
 X, Y = DATA = blobs(22)

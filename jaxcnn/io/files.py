@@ -11,8 +11,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxcnn.core.atomic import write_atomically
 from jaxcnn.core.mode import is_key
+from jaxcnn.io.atomic import write_atomically
 
 FORMAT_VERSION = 1
 _ENTRY = "jaxcnn"

@@ -1,0 +1,1 @@
+"""Files: their format, atomic writes, weights and exported programs."""

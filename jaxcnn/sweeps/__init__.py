@@ -1,0 +1,1 @@
+"""Sweeps: search spaces, groups of trials, and their results."""
