@@ -9,7 +9,7 @@ from jaxcnn.core.layer import Layer, Params, State, as_layer
 from jaxcnn.core.mode import eval_mode
 from jaxcnn.core.shapes import PyTree, abstract
 from jaxcnn.io.atomic import write_atomically
-from jaxcnn.io.files import PathLike
+from jaxcnn.io.paths import PathLike
 
 
 def export(

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jaxcnn.core.layer import Layer, Params, State, as_layer
@@ -11,11 +10,13 @@ from jaxcnn.core.mode import is_key
 from jaxcnn.core.paths import flatten_paths, unflatten_paths
 from jaxcnn.core.shapes import PyTree
 from jaxcnn.io import files
-from jaxcnn.io.files import PathLike
+from jaxcnn.io.paths import PathLike
 
 
 def save(path: PathLike, params: Params, state: State) -> None:
     """Write `params` and `state` to one safetensors file, atomically. Paths are the keys.
+
+    Each process that calls it writes. Several may write the same path: one whole file results.
 
     Example:
         >>> model = jc.serial(jc.dense(2))
@@ -27,8 +28,7 @@ def save(path: PathLike, params: Params, state: State) -> None:
     trees = {"params": params, "state": state}
     for name, tree in trees.items():
         _require_plain(tree, name)
-    if jax.process_index() == 0:
-        files.write(path, "weights", flatten_paths(trees))
+    files.write(path, "weights", flatten_paths(trees))
 
 
 def load(path: PathLike, model: Layer | None = None, x: PyTree = None) -> tuple[Params, State]:

@@ -67,8 +67,8 @@ def test_each_kind_of_bad_file_is_named(saved):
     files = {
         "cut off": [whole[:-1], whole[:40], b""],
         "not a jaxcnn file": [safetensors.numpy.save({"w": X}), b"PK\x03\x04 a zip file"],
-        "newer format version 2": [
-            safetensors.numpy.save({}, {"jaxcnn": json.dumps({"version": 2})})
+        "newer format version 3": [
+            safetensors.numpy.save({}, {"jaxcnn": json.dumps({"version": 3})})
         ],
     }
     for message, contents in files.items():
