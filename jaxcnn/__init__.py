@@ -6,10 +6,12 @@ from jaxcnn.analysis.attribution import grad_cam, saliency
 from jaxcnn.analysis.benchmark import benchmark
 from jaxcnn.analysis.probe import activations
 from jaxcnn.analysis.summary import summary
+from jaxcnn.core import ops
 from jaxcnn.core.combinators import parallel, residual, serial
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.layer import Layer, layer
-from jaxcnn.core.matching import transfer
+from jaxcnn.core.factory import layer
+from jaxcnn.core.layer import Layer
+from jaxcnn.core.matching import transfer, with_weights
 from jaxcnn.core.mode import Mode, eval_mode, train_mode
 from jaxcnn.core.stateless import stateless
 from jaxcnn.core.wrappers import frozen, remat, replace, shared
@@ -123,6 +125,7 @@ __all__ = [
     "models",
     "monarch_dense",
     "normalize",
+    "ops",
     "pad",
     "parallel",
     "plot",
@@ -160,4 +163,5 @@ __all__ = [
     "transfer",
     "uniform",
     "upsample",
+    "with_weights",
 ]

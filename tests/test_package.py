@@ -10,16 +10,16 @@ from tests.helpers import ROOT, python
 MAY_IMPORT = {
     "extras": set(),
     "tables": set(),
-    "core": set(),
+    "core": {"kernels"},
     "kernels": set(),
-    "data": {"extras"},
+    "data": {"extras", "io"},
     "layers": {"core", "kernels"},
     "io": {"extras", "core", "kernels", "layers"},
     "training": {"extras", "tables", "core", "kernels", "layers", "io", "inference"},
     "inference": {"core", "kernels", "training"},
-    "sweeps": {"tables", "core", "io", "training"},
+    "sweeps": {"tables", "core", "io", "training", "inference"},
     "analysis": {"extras", "tables", "core", "kernels", "layers", "training", "sweeps"},
-    "models": {"extras", "core", "layers", "data", "analysis"},
+    "models": {"extras", "core", "layers", "io", "data", "analysis"},
 }
 
 

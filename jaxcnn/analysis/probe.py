@@ -1,68 +1,12 @@
-"""Seeing inside a model by rewriting it. The result is still a pure function."""
+"""The outputs of a model's inner layers."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Iterable
 
-from jaxcnn.core.layer import Layer, Params, State, as_layer, init_shapes
-from jaxcnn.core.matching import check_weights, one_tree
+from jaxcnn.core.layer import Layer, Params, State, as_layer
 from jaxcnn.core.mode import Mode, eval_mode
-from jaxcnn.core.paths import flatten_paths, rewrite, unflatten_paths, walk
+from jaxcnn.core.paths import walk
 from jaxcnn.core.shapes import PyTree
-from jaxcnn.core.wrappers import require_path, shared, wrapper
-
-#: `tap(path, x, y)` sees a layer's input and output, and gives the output to go on with.
-Tap = Callable[[str, PyTree, PyTree], PyTree]
-
-
-def run_tapped(
-    model: Layer,
-    params: Params,
-    state: State,
-    x: PyTree,
-    mode: Mode,
-    paths: Collection[str],
-    tap: Tap,
-) -> PyTree:
-    """The model's output, with `tap` after the layers at `paths` and nothing fused."""
-    for path in paths:
-        require_path(model, path)
-    check_weights(model, params, state, x, "The weights do not fit the model")
-
-    def attach(path: str, layer: Layer) -> Layer:
-        if path not in paths and layer.kind != "max_pool":
-            return layer
-
-        def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
-            y, updated = layer.apply(params, state, x, mode)
-            return tap(path, x, y) if path in paths else y, updated
-
-        # Under this kind, `serial` no longer moves a pool ahead of the layer before it.
-        return Layer(layer.init, apply, "tapped")
-
-    thawed, leaves = thaw(model), one_tree(params, state)
-    trees = (
-        unflatten_paths({p: leaves[p] for p in flatten_paths(t)}) for t in init_shapes(thawed, x)
-    )
-    return rewrite(thawed, attach).apply(next(trees), next(trees), x, mode)[0]
-
-
-def thaw(model: Layer) -> Layer:
-    """The same function without `frozen` and `remat`, whose inner traces would also reach a tap."""
-
-    def unwrap(layer: Layer) -> Layer:
-        if layer.wrapped is None:
-            return layer
-        return {"frozen": _in_eval_mode, "shared": shared, "remat": as_layer}[layer.kind](
-            unwrap(layer.wrapped)
-        )
-
-    return rewrite(model, lambda path, layer: unwrap(layer))
-
-
-def _in_eval_mode(layer: Layer) -> Layer:
-    def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
-        return layer.apply(params, state, x, Mode(False, mode.key))
-
-    return wrapper("thawed", layer, layer.init, apply, _in_eval_mode)
+from jaxcnn.core.taps import run_tapped
 
 
 def activations(

@@ -7,10 +7,10 @@ from fractions import Fraction
 
 import jax
 
-from jaxcnn.core.errors import join
+from jaxcnn.core.geometry import as_size, per_axis
 from jaxcnn.core.layer import Layer
+from jaxcnn.core.paths import join
 from jaxcnn.core.shapes import PyTree
-from jaxcnn.layers.geometry import as_size, per_axis
 
 Shapes = Mapping[str, tuple[PyTree, PyTree]]
 

@@ -1,18 +1,17 @@
 """A table of a model's layers, made without allocating a weight."""
 
-import collections
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 
 from jaxcnn.analysis.flops import count_flops
-from jaxcnn.analysis.probe import run_tapped, thaw
 from jaxcnn.analysis.receptive import receptive_fields
-from jaxcnn.core.layer import Layer, as_layer, init_shapes
+from jaxcnn.core.layer import Layer, afresh, as_layer, init_shapes, output_shape
 from jaxcnn.core.mode import Mode, eval_mode
 from jaxcnn.core.paths import walk
 from jaxcnn.core.shapes import PyTree, abstract, describe
+from jaxcnn.core.taps import leaf_shapes, thaw
 from jaxcnn.tables import format_table
 
 
@@ -70,23 +69,16 @@ def summary(model: Layer, x: PyTree) -> Summary:
         (80, (4, 4))
     """
     model, x = as_layer(model), abstract(x)
-    thawed = thaw(model)
-    leaves = {path: layer for path, layer in walk(thawed) if not layer.children}
-    calls: dict[str, list[tuple[PyTree, PyTree]]] = collections.defaultdict(list)
-
-    def note(path: str, x: PyTree, y: PyTree) -> PyTree:
-        calls[path].append((abstract(x), abstract(y)))
-        return y
-
+    leaves = {path: layer for path, layer in walk(thaw(model)) if not layer.children}
     params, state = init_shapes(model, x)
-    output = jax.eval_shape(
-        lambda p, s, x: run_tapped(model, p, s, x, _mode(), leaves, note), params, state, x
-    )
+    calls, output = leaf_shapes(model, x), output_shape(model, params, state, x)
     fields = receptive_fields(model, {path: seen[0] for path, seen in calls.items()}, x)
 
     def row(path: str, layer: Layer) -> Row:
         trees = init_shapes(layer, calls[path][0][0])
-        traces = (jax.make_jaxpr(layer.apply)(*trees, given, _mode()) for given, _ in calls[path])
+        traces = (
+            jax.make_jaxpr(afresh(layer.apply))(*trees, given, _mode()) for given, _ in calls[path]
+        )
         flops = sum(count_flops(trace.jaxpr) for trace in traces)
         return Row(path, layer.core.kind, *calls[path][0], _size(trees[0]), flops, fields[path])
 

@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxcnn.core import ops
 from jaxcnn.core.container import Call, container, name_children
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer
+from jaxcnn.core.ops import Merge
 from jaxcnn.core.shapes import PyTree, describe
-
-Merge = Literal["concat", "sum", "product", "dict"] | None
+from jaxcnn.kernels.dtypes import widen
 
 
 def serial(*layers: Layer, **named: Layer) -> Layer:
@@ -24,7 +25,7 @@ def serial(*layers: Layer, **named: Layer) -> Layer:
         >>> list(params)
         ['dense_0', 'head']
     """
-    return container("serial", name_children(layers, named), _chain)
+    return container("serial", ops.Serial(), name_children(layers, named), _chain)
 
 
 def residual(body: Layer, shortcut: Layer | None = None) -> Layer:
@@ -35,7 +36,7 @@ def residual(body: Layer, shortcut: Layer | None = None) -> Layer:
         residual(body=conv(8, 3), shortcut=conv(8, 1))
     """
     named = {"body": body} if shortcut is None else {"body": body, "shortcut": shortcut}
-    return container("residual", name_children((), named), _add_shortcut)
+    return container("residual", ops.Residual(), name_children((), named), _add_shortcut)
 
 
 def parallel(*branches: Layer, merge: Merge = "concat", **named: Layer) -> Layer:
@@ -58,15 +59,16 @@ def parallel(*branches: Layer, merge: Merge = "concat", **named: Layer) -> Layer
     def wire(children: Mapping[str, Layer], call: Call, x: PyTree) -> PyTree:
         return _MERGES[merge]({name: call(name, x) for name in children})
 
-    return container("parallel", children, wire, merge=merge)
+    return container("parallel", ops.Parallel(merge), children, wire, merge=merge)
 
 
 def _chain(children: Mapping[str, Layer], call: Call, x: PyTree) -> PyTree:
     order = list(children)
     # ReLU commutes with max pooling, in value and gradient, and has less to do after it.
     for i in range(len(order) - 1):
-        if (children[order[i]].kind, children[order[i + 1]].kind) == ("relu", "max_pool"):
-            order[i], order[i + 1] = order[i + 1], order[i]
+        match children[order[i]].op, children[order[i + 1]].op:
+            case ops.Activation("relu"), ops.MaxPool():
+                order[i], order[i + 1] = order[i + 1], order[i]
     for name in order:
         x = call(name, x)
     return x
@@ -96,11 +98,18 @@ def _sum(outputs: dict[str, PyTree]) -> PyTree:
 
 def _product(outputs: dict[str, PyTree]) -> PyTree:
     shapes = _shapes(outputs)
-    if len(set(map(len, shapes))) > 1 or any(
-        len({*n} - {1}) > 1 for n in zip(*shapes, strict=True)
-    ):
+    one_rank = len({len(shape) for shape in shapes}) == 1
+    if not one_rank or any(len(set(lengths) - {1}) > 1 for lengths in zip(*shapes, strict=True)):
         raise LayerError(f"needs axes that are equal or of length 1, but got {describe(outputs)}.")
-    return _combine(lambda *arrays: functools.reduce(jnp.multiply, arrays), *outputs.values())
+    return _combine(_multiply, *outputs.values())
+
+
+def _multiply(*arrays: jax.Array) -> jax.Array:
+    dtype = jnp.result_type(*arrays)
+    if jnp.issubdtype(dtype, jnp.floating):
+        # A gate's gradient is a sum over all the positions that it is broadcast to.
+        arrays = tuple(map(widen, arrays))
+    return functools.reduce(jnp.multiply, arrays).astype(dtype)
 
 
 def _shapes(outputs: dict[str, PyTree]) -> list[tuple[int, ...]]:

@@ -6,7 +6,9 @@ from typing import Any
 
 from jax import Array
 
+from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError, inside
+from jaxcnn.core.fingerprint import fingerprint
 from jaxcnn.core.layer import Layer, Params, State, as_layer, output_shape, require_only
 from jaxcnn.core.mode import Mode, fold
 from jaxcnn.core.printing import format_value
@@ -29,8 +31,13 @@ def name_children(positional: Iterable[Any], named: Mapping[str, Any]) -> dict[s
     return children
 
 
-def container(kind: str, children: Mapping[str, Layer], wire: Wiring, **settings: Any) -> Layer:
-    """A layer that routes its input through `children` with `wire`, calling each child once."""
+def container(
+    kind: str, op: ops.Op, children: Mapping[str, Layer], wire: Wiring, **settings: Any
+) -> Layer:
+    """A layer that routes its input through `children` with `wire`, calling each child once.
+
+    `wire` must depend on nothing but the type of `op` and `settings`, which make the fingerprint.
+    """
 
     def init(key: Array, x: PyTree) -> tuple[Params, State]:
         params: Params = {}
@@ -65,7 +72,9 @@ def container(kind: str, children: Mapping[str, Layer], wire: Wiring, **settings
         kind,
         settings,
         children,
-        rebuild=lambda others: container(kind, others, wire, **settings),
+        rebuild=lambda others: container(kind, op, others, wire, **settings),
+        op=op,
+        fingerprint=fingerprint(type(op), tuple(settings.items()), tuple(children.items())),
         arguments=lambda: _arguments(children, settings),
     )
 
@@ -74,7 +83,7 @@ def _automatic_names(layers: Iterable[Layer]) -> list[str]:
     counts: collections.Counter[str] = collections.Counter()
     names = []
     for layer in layers:
-        while layer.wrapped and layer.kind != "shared":
+        while layer.wrapped and not isinstance(layer.op, ops.Shared):
             layer = layer.wrapped
         names.append(f"{layer.kind}_{counts[layer.kind]}")
         counts[layer.kind] += 1

@@ -30,10 +30,12 @@ def inside(name: str) -> Iterator[None]:
     try:
         yield
     except LayerError as error:
-        error.path = join(name, error.path)
+        error.path = f"{name}/{error.path}" if error.path else name
         raise
     except Exception as error:
         notes = getattr(error, "__notes__", [])
-        below = notes.pop().removeprefix(_NOTE) if notes and notes[-1].startswith(_NOTE) else ""
-        error.add_note(_NOTE + join(name, below))
+        if notes and notes[-1].startswith(_NOTE):
+            notes[-1] = f"{_NOTE}{name}/{notes[-1].removeprefix(_NOTE)}"
+        else:
+            error.add_note(_NOTE + name)
         raise

@@ -1,27 +1,28 @@
-"""The `Layer` record, and the ways to make one from plain functions."""
+"""The `Layer` record, and the checks that hold every layer to the contract."""
 
 import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from types import MappingProxyType
-from typing import Any, ParamSpec
+from typing import Any, NamedTuple
 
 import jax
 from jax import Array
 
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.mode import Mode, as_key, eval_mode
-from jaxcnn.core.printing import format_arguments, format_call, format_value
-from jaxcnn.core.settings import require_flag
+from jaxcnn.core.ops import Op
+from jaxcnn.core.printing import format_call, format_value
 from jaxcnn.core.shapes import PyTree, abstract, describe
 
 Params = dict[str, Any]
 State = dict[str, Any]
 Init = Callable[[Array, PyTree], tuple[Params, State]]
 Apply = Callable[[Params, State, PyTree, Mode], tuple[PyTree, State]]
-P = ParamSpec("P")
+#: A shape in which `None` stands for any size.
+Sketch = tuple[int | None, ...]
 
 WRONG_TREE = "Are params and state swapped, or from another model?"
 
@@ -32,6 +33,9 @@ class Layer:
 
     `init(key, x)` returns `(params, state)` for inputs like `x`, which it sees as a tree of
     `jax.ShapeDtypeStruct`. `apply(params, state, x, mode)` returns `(y, state)`.
+
+    `kind` and `settings` are for people: they give the layer's automatic name and how it prints.
+    `op`, from `jc.ops`, says what the layer does. A copy with another `init` or `apply` is opaque.
 
     Example:
         >>> counter = jc.Layer(
@@ -53,16 +57,34 @@ class Layer:
     rebuild: Callable[[Mapping[str, "Layer"]], "Layer"] | None = None
     #: For a wrapper such as `frozen`: the layer whose names and paths it keeps.
     wrapped: "Layer | None" = None
-    #: A tiny and a huge input shape, which show the sizes of weights that settings alone fix.
-    #: Empty for a layer with no weights, and `None` if nothing is known.
-    probes: tuple[PyTree, ...] | None = None
+    _: KW_ONLY
+    #: For a wrapper: builds the same wrapper around another layer.
+    rewrap: Callable[["Layer"], "Layer"] | None = None
+    op: Op | None = None
+    #: By path, such as `params/kernel`, as far as settings fix them. `None` if nothing is known.
+    weight_shapes: Mapping[str, Sketch] | None = None
+    #: For a layer that `with_weights` made: the same layer, drawing new ones.
+    without_weights: "Layer | None" = None
+    #: Equal for layers that compute the same, so a program compiled for one serves the other.
+    #: `None` if that may depend on anything else: a user's function, a list, a traced value.
+    fingerprint: str | None = None
     #: Gives the arguments of the call that would build this layer, as text.
     arguments: Callable[[], list[str]] | None = None
+    #: `dataclasses.replace` passes this on, which is how a copy knows its original.
+    _origin: "_Origin | None" = None
 
     def __post_init__(self) -> None:
-        init, apply = map(_unchecked, self)
-        _require_signatures(init, apply)
         assign = functools.partial(object.__setattr__, self)
+        init, apply = self.init, self.apply
+        if origin := self._origin:
+            for name in _outdated_fields(self, origin.layer):
+                assign(name, {} if name == "children" else None)
+            init, apply = origin.unchecked(init), origin.unchecked(apply)
+        require_signature(init, "init", "key, x")
+        require_signature(apply, "apply", "params, state, x, mode")
+        if not isinstance(self.op, Op | None):
+            raise TypeError(f"op must be a value such as jc.ops.Pointwise(), but got {self.op!r}.")
+        assign("_origin", _Origin(self, init, apply))
         assign("init", _checked_init(init, self))
         assign("apply", _checked_apply(apply, self))
         assign("settings", MappingProxyType(dict(self.settings)))
@@ -81,52 +103,46 @@ class Layer:
         return self.wrapped.core if self.wrapped else self
 
 
-def factory(build: Callable[P, Layer]) -> Callable[P, Layer]:
-    """Make a function's layers carry its name as their kind, and its arguments as settings."""
-    signature = inspect.signature(build)
+class _Origin(NamedTuple):
+    """A layer, and the functions that it was given, before it put its checks around them."""
 
-    @functools.wraps(build)
-    def recorded(*args: P.args, **kwargs: P.kwargs) -> Layer:
-        try:
-            built = build(*args, **kwargs)
-            bound = signature.bind(*args, **kwargs)
-            for name, value in bound.arguments.items():
-                if isinstance(signature.parameters[name].default, bool):
-                    require_flag(name, value)
-        except LayerError as error:
-            error.layer = error.layer or build.__name__
-            raise
-        bound.apply_defaults()
-        arguments = functools.partial(format_arguments, signature, bound.arguments)
-        return replace(built, kind=build.__name__, settings=bound.arguments, arguments=arguments)
+    layer: Layer
+    init: Init
+    apply: Apply
 
-    return recorded
+    def unchecked(self, fn: Any) -> Any:
+        if fn is self.layer.init:
+            return self.init
+        return self.apply if fn is self.layer.apply else fn
 
 
-@factory
-def layer(
-    fn: Callable[[Params, PyTree], PyTree], init: Callable[[Array, PyTree], Params] | None = None
-) -> Layer:
-    """Make a layer from `fn(params, x)` and, if it has weights, `init(key, x)`, which gives a dict.
+#: The fields that make claims about a layer's functions.
+_CLAIMS = (
+    "children",
+    "rebuild",
+    "wrapped",
+    "rewrap",
+    "op",
+    "weight_shapes",
+    "without_weights",
+    "fingerprint",
+)
 
-    Example:
-        >>> gain = jc.layer(lambda p, x: p["g"] * x, lambda key, x: {"g": jnp.ones(x.shape[-1])})
-        >>> gain.init(jax.random.key(0), (1, 2))
-        ({'g': Array([1., 1.], dtype=float32)}, {})
-    """
-    _require_signature(fn, "fn", "params, x")
-    if init is not None:
-        _require_signature(init, "init", "key, x")
 
-    def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
-        require_only("state", state, ())
-        if init is None:
-            require_only("params", params, ())
-        return fn(params, x), {}
+def _outdated_fields(copy: Layer, original: Layer) -> list[str]:
+    """The claims that `copy` inherited, and that need not hold for it."""
+    inherited = [name for name in _CLAIMS if getattr(copy, name) is getattr(original, name)]
+    if copy.init is not original.init or copy.apply is not original.apply:
+        return inherited
+    return [] if len(inherited) == len(_CLAIMS) else ["fingerprint"]
 
-    if init is None:
-        return Layer(lambda key, x: ({}, {}), apply, probes=())
-    return Layer(lambda key, x: (init(key, x), {}), apply)
+
+def amend(layer: Layer, **changes: Any) -> Layer:
+    """A copy of `layer` that keeps its claims: the caller knows that they still hold."""
+    origin = layer._origin
+    assert origin is not None
+    functions: dict[str, Any] = {"init": origin.init, "apply": origin.apply}
+    return replace(layer, _origin=None, **functions | changes)
 
 
 def as_layer(candidate: Any) -> Layer:
@@ -153,15 +169,20 @@ def is_factory(candidate: Any) -> bool:
     return inspect.isfunction(candidate) and candidate.__annotations__.get("return") is Layer
 
 
+def afresh(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn` as a new function. JAX reuses an old one's trace, though what it reads has changed."""
+    return lambda *args: fn(*args)
+
+
 def output_shape(layer: Layer, params: Params, state: State, x: PyTree) -> PyTree:
     """What `layer` gives for inputs like `x`, as shapes and dtypes. Nothing is computed."""
     mode = jax.eval_shape(_any_eval_mode)
-    return jax.eval_shape(layer.apply, params, state, abstract(x), mode)[0]
+    return jax.eval_shape(afresh(layer.apply), params, state, abstract(x), mode)[0]
 
 
 def init_shapes(layer: Layer, x: PyTree) -> tuple[Params, State]:
     """The `(params, state)` of `layer`, as shapes and dtypes. Nothing is allocated."""
-    return jax.eval_shape(layer.init, jax.eval_shape(_any_eval_mode).key, abstract(x))
+    return jax.eval_shape(afresh(layer.init), jax.eval_shape(_any_eval_mode).key, abstract(x))
 
 
 def is_plain_tree(tree: Any) -> bool:
@@ -186,12 +207,7 @@ def _any_eval_mode() -> Mode:
     return eval_mode(jax.random.key(0))
 
 
-def _require_signatures(init: Any, apply: Any) -> None:
-    _require_signature(init, "init", "key, x")
-    _require_signature(apply, "apply", "params, state, x, mode")
-
-
-def _require_signature(fn: Any, name: str, parameters: str) -> None:
+def require_signature(fn: Any, name: str, parameters: str) -> None:
     try:
         inspect.signature(fn).bind(*parameters.split())
     except TypeError:
@@ -212,12 +228,6 @@ def _blaming(layer: Layer) -> Iterator[None]:
         raise
 
 
-def _unchecked(fn: Any) -> Any:
-    """`fn` without our checks. A wrapper may inherit the mark by `functools.wraps`, and stays."""
-    checked, unchecked = getattr(fn, "checks", (None, None))
-    return unchecked if checked is fn else fn
-
-
 def _checked_init(unchecked: Init, layer: Layer) -> Init:
     def init(key: Array, x: PyTree) -> tuple[Params, State]:
         with _blaming(layer):
@@ -229,7 +239,6 @@ def _checked_init(unchecked: Init, layer: Layer) -> Init:
                 )
         return result
 
-    init.checks = (init, unchecked)  # type: ignore[attr-defined]
     return init
 
 
@@ -249,7 +258,6 @@ def _checked_apply(unchecked: Apply, layer: Layer) -> Apply:
                 raise LayerError(f"apply must give (y, state), but gave {describe(result):.200}.")
         return result
 
-    apply.checks = (apply, unchecked)  # type: ignore[attr-defined]
     return apply
 
 

@@ -5,9 +5,13 @@ from typing import Any
 
 import jax
 
-from jaxcnn.core.errors import join
 from jaxcnn.core.layer import Layer
 from jaxcnn.core.shapes import PyTree
+
+
+def join(*names: str) -> str:
+    """The path made of `names`, of which any may be empty."""
+    return "/".join(filter(None, names))
 
 
 def flatten_paths(tree: PyTree) -> dict[str, Any]:
@@ -45,3 +49,17 @@ def rewrite(model: Layer, fn: Callable[[str, Layer], Layer], path: str = "") -> 
             raise TypeError(f"The layer at {path!r} has children, so it needs a rebuild function.")
         model = model.rebuild(children)
     return fn(path, model)
+
+
+def rewrite_leaves(model: Layer, fn: Callable[[str, Layer], Layer], path: str = "") -> Layer:
+    """A model with `fn(path, layer)` for each innermost layer that can be reached.
+
+    Wrappers stay around the new layers. A layer that cannot be rebuilt counts as a leaf.
+    """
+    if model.wrapped and model.rewrap:
+        inner = rewrite_leaves(model.wrapped, fn, path)
+        return model if inner is model.wrapped else model.rewrap(inner)
+    if model.rebuild is None:
+        return fn(path, model)
+    children = {name: rewrite_leaves(c, fn, join(path, name)) for name, c in model.children.items()}
+    return model if children == model.children else model.rebuild(children)

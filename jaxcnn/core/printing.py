@@ -53,18 +53,14 @@ def format_value(value: Any) -> str:
     if isinstance(value, tuple | list) and any(map(callable, value)):
         return f"({', '.join(map(format_value, value))},)"
     if callable(value):
-        name = getattr(value, "__name__", type(value).__name__)
-        maker = getattr(jax.nn.initializers, getattr(value, "__qualname__", "").split(".")[0], None)
-        if name == "init" and maker:
-            # JAX's initialisers are closures over their makers' arguments.
-            held = inspect.getclosurevars(value).nonlocals
-            known = [n for n in inspect.signature(maker).parameters if held.get(n) is not None]
-            named = [f"{n}={format_value(held[n])}" for n in known]
-            return f"jax.nn.initializers.{maker.__name__}({', '.join(named)})"
-        homes = (
-            ("jax.nn", jax.nn),
-            ("jax.nn.initializers", jax.nn.initializers),
-            ("jax.numpy", jax.numpy),
-        )
-        return next((f"{at}.{name}" for at, home in homes if vars(home).get(name) is value), name)
+        return public_name(value) or getattr(value, "__name__", type(value).__name__)
     return repr(value)
+
+
+def public_name(value: Any) -> str | None:
+    """The name of one of JAX's functions or dtypes, such as `jax.nn.relu`."""
+    name = getattr(value, "__name__", "")
+    for module in (jax.nn, jax.nn.initializers, jax.numpy):
+        if vars(module).get(name) is value:
+            return f"{module.__name__}.{name}"
+    return None

@@ -6,8 +6,10 @@ from collections.abc import Callable
 import jax
 from jax import Array, lax
 
+from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.layer import Apply, Init, Layer, Params, State, as_layer, init_shapes
+from jaxcnn.core.fingerprint import fingerprint
+from jaxcnn.core.layer import Apply, Init, Layer, Params, State, afresh, as_layer, init_shapes
 from jaxcnn.core.matching import one_tree
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.paths import flatten_paths, rewrite, unflatten_paths, walk
@@ -41,13 +43,17 @@ def frozen(layer: Layer) -> Layer:
         rest = unflatten_paths({path: leaf for path, leaf in leaves.items() if path not in own})
         return inner.apply(weights, rest, x, Mode(False, mode.key))[0], dict(state)
 
-    return wrapper("frozen", inner, init, apply, frozen)
+    return wrapper(frozen, ops.Frozen(), inner, init, apply)
 
 
 def remat(layer: Layer) -> Layer:
     """`layer`, recomputed in the backward pass so that its inner activations are not stored."""
     inner = as_layer(layer)
-    return wrapper("remat", inner, inner.init, jax.checkpoint(inner.apply), remat)
+
+    def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
+        return jax.checkpoint(afresh(inner.apply))(params, state, x, mode)
+
+    return wrapper(remat, ops.Remat(), inner, inner.init, apply)
 
 
 def shared(layer: Layer) -> Layer:
@@ -74,7 +80,7 @@ def shared(layer: Layer) -> Layer:
             outputs.append(y)
         return tuple(outputs), state
 
-    return wrapper("shared", inner, lambda key, x: inner.init(key, inputs(x)[0]), apply, shared)
+    return wrapper(shared, ops.Shared(), inner, lambda key, x: inner.init(key, inputs(x)[0]), apply)
 
 
 def replace(model: Layer, path: str, fn: Callable[[Layer], Layer]) -> Layer:
@@ -101,16 +107,19 @@ def require_path(model: Layer, path: str) -> None:
 
 
 def wrapper(
-    kind: str, inner: Layer, init: Init, apply: Apply, wrap: Callable[[Layer], Layer]
+    wrap: Callable[[Layer], Layer], op: ops.Op | None, inner: Layer, init: Init, apply: Apply
 ) -> Layer:
-    """A layer that stands in `inner`'s place; `wrap` makes the same around another."""
+    """A layer that stands in `inner`'s place; `wrap` is the function that makes it."""
     rebuild = inner.rebuild
     return Layer(
         init,
         apply,
-        kind,
+        wrap.__name__,
         children=inner.children,
         rebuild=rebuild and (lambda children: wrap(rebuild(children))),
         wrapped=inner,
+        rewrap=wrap,
+        op=op,
+        fingerprint=fingerprint(wrap, inner),
         arguments=lambda: [repr(inner)],
     )

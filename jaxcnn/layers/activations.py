@@ -7,25 +7,45 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcnn.core.layer import Layer, Params, as_layer, factory, is_factory
+from jaxcnn.core import ops
+from jaxcnn.core.factory import factory
+from jaxcnn.core.layer import Layer, Params, as_layer, is_factory
 from jaxcnn.core.printing import format_value
 from jaxcnn.core.settings import require_number
-from jaxcnn.kernels.dtypes import widen
 from jaxcnn.kernels.gelu import exact_gelu
 from jaxcnn.layers.base import (
     Weight,
+    in_channels,
     on_array,
     per_channel,
     plain,
     require_float,
     require_rank,
     weighted,
+    widened,
 )
+
+#: JAX's functions that are built-in layers too.
+_KNOWN_FUNCTIONS: list[tuple[Callable[[Array], Array], ops.Op]] = [
+    (jax.nn.relu, ops.Activation("relu")),
+    (jax.nn.relu6, ops.Activation("relu6")),
+    (jax.nn.leaky_relu, ops.Activation("leaky_relu", 0.01)),
+    (jax.nn.elu, ops.Activation("elu", 1.0)),
+    (jax.nn.gelu, ops.Activation("gelu_tanh")),
+    (jax.nn.silu, ops.Activation("silu")),
+    (jax.nn.hard_silu, ops.Activation("hard_silu")),
+    (jax.nn.sigmoid, ops.Activation("sigmoid")),
+    (jax.lax.logistic, ops.Activation("sigmoid")),
+    (jax.nn.hard_sigmoid, ops.Activation("hard_sigmoid")),
+    (jnp.tanh, ops.Activation("tanh")),
+    (jax.nn.softmax, ops.Softmax()),
+    (jax.nn.log_softmax, ops.Softmax(log=True)),
+]
 
 
 @factory
-def elementwise(fn: Callable[[Array], Array]) -> Layer:
-    """Apply `fn` to the input.
+def elementwise(fn: Callable[[Array], Array], *, op: ops.Op | None = None) -> Layer:
+    """Apply `fn` to the input. `op`, from `jc.ops`, says what it does, since it may do anything.
 
     Example:
         >>> jc.elementwise(jnp.abs).apply({}, {}, jnp.array([[-2.0]]), jc.eval_mode())[0].tolist()
@@ -35,26 +55,28 @@ def elementwise(fn: Callable[[Array], Array]) -> Layer:
         as_layer(fn)
     if not callable(fn):
         raise TypeError(f"elementwise needs a function, but got {format_value(fn):.80}.")
-    return plain(lambda x, mode: fn(x))
+    if op is None:
+        op = next((known for function, known in _KNOWN_FUNCTIONS if function is fn), None)
+    return plain(op, lambda x, mode: fn(x))
 
 
 @factory
 def relu() -> Layer:
     """`max(x, 0)`."""
-    return on_array(jax.nn.relu)
+    return on_array(ops.Activation("relu"), jax.nn.relu)
 
 
 @factory
 def relu6() -> Layer:
     """`min(max(x, 0), 6)`."""
-    return _on_floats(jax.nn.relu6)
+    return _on_floats(ops.Activation("relu6"), jax.nn.relu6)
 
 
 @factory
 def leaky_relu(slope: ArrayLike = 0.01) -> Layer:
     """`x` where it is positive, and else `slope * x`."""
     require_number("slope", slope)
-    return _on_floats(lambda x: jax.nn.leaky_relu(x, slope))
+    return _on_floats(ops.Activation("leaky_relu", slope), lambda x: jax.nn.leaky_relu(x, slope))
 
 
 @factory
@@ -63,67 +85,68 @@ def prelu(slope: ArrayLike = 0.25) -> Layer:
     require_number("slope", slope)
 
     def forward(params: Params, x: Array) -> Array:
-        return jax.nn.leaky_relu(x, per_channel(params["slope"], x).astype(x.dtype))
+        slopes = per_channel(params["slope"], x)
+        return widened(lambda x: jax.nn.leaky_relu(x, slopes.astype(x.dtype)), x)
 
     start = jax.nn.initializers.constant(slope)
-    return weighted(lambda shape: {"slope": Weight(shape[-1:], start)}, forward)
+    return weighted(ops.Activation("prelu"), {"slope": Weight((in_channels,), start)}, forward)
 
 
 @factory
 def elu(alpha: ArrayLike = 1.0) -> Layer:
     """`x` where it is positive, and else `alpha * (exp(x) - 1)`."""
     require_number("alpha", alpha)
-    return _on_floats(lambda x: jax.nn.elu(x, alpha))
+    return _on_floats(ops.Activation("elu", alpha), lambda x: jax.nn.elu(x, alpha))
 
 
 @factory
 def gelu(*, approximate: bool = False) -> Layer:
     """`x` times the normal distribution function of `x`; `approximate` takes the tanh form."""
     if approximate:
-        return _on_floats(jax.nn.gelu)
-    return _on_floats(exact_gelu)
+        return _on_floats(ops.Activation("gelu_tanh"), jax.nn.gelu)
+    return _on_floats(ops.Activation("gelu"), exact_gelu)
 
 
 @factory
 def silu() -> Layer:
     """`x * sigmoid(x)`, also called swish."""
-    return _on_floats(jax.nn.silu)
+    return _on_floats(ops.Activation("silu"), jax.nn.silu)
 
 
 @factory
 def hard_silu() -> Layer:
     """`x * hard_sigmoid(x)`, also called hard swish."""
-    return _on_floats(jax.nn.hard_silu)
+    return _on_floats(ops.Activation("hard_silu"), jax.nn.hard_silu)
 
 
 @factory
 def sigmoid() -> Layer:
     """`1 / (1 + exp(-x))`."""
-    return _on_floats(jax.nn.sigmoid)
+    return _on_floats(ops.Activation("sigmoid"), jax.nn.sigmoid)
 
 
 @factory
 def hard_sigmoid() -> Layer:
     """`relu6(x + 3) / 6`."""
-    return _on_floats(jax.nn.hard_sigmoid)
+    return _on_floats(ops.Activation("hard_sigmoid"), jax.nn.hard_sigmoid)
 
 
 @factory
 def tanh() -> Layer:
     """The hyperbolic tangent."""
-    return _on_floats(jnp.tanh)
+    return _on_floats(ops.Activation("tanh"), jnp.tanh)
 
 
 @factory
 def softmax() -> Layer:
     """Probabilities over the last axis. Leave it out of a model that trains on cross-entropy."""
-    return _on_floats(jax.nn.softmax)
+    return _on_floats(ops.Softmax(), jax.nn.softmax)
 
 
 @factory
 def log_softmax() -> Layer:
     """Log-probabilities over the last axis."""
-    return _on_floats(jax.nn.log_softmax)
+    return _on_floats(ops.Softmax(log=True), jax.nn.log_softmax)
 
 
 @factory
@@ -149,9 +172,10 @@ def threshold_relu(threshold: ArrayLike | None = None) -> Layer:
             level = (x.min(axes, keepdims=True) + x.max(axes, keepdims=True)) / 2
         return jnp.where(x < level, 0, x)
 
-    return _on_floats(cut)
+    op = ops.Global() if threshold is None else ops.Activation("threshold_relu", threshold)
+    return _on_floats(op, cut)
 
 
-def _on_floats(fn: Callable[[Array], Array]) -> Layer:
+def _on_floats(op: ops.Op, fn: Callable[[Array], Array]) -> Layer:
     """Compute in at least float32, and give the input's dtype whatever the settings' is."""
-    return on_array(lambda x: fn(widen(require_float(x))).astype(x.dtype))
+    return on_array(op, lambda x: widened(fn, require_float(x)))

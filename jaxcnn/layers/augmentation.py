@@ -12,16 +12,18 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.layer import Layer, factory
+from jaxcnn.core.factory import factory
+from jaxcnn.core.geometry import spatial_size
+from jaxcnn.core.layer import Layer
 from jaxcnn.core.mode import fold
 from jaxcnn.core.settings import require_choice, require_int, require_number
 from jaxcnn.kernels.dtypes import as_float, widen
 from jaxcnn.kernels.masks import keep_mask
 from jaxcnn.kernels.resize import sample
 from jaxcnn.layers.base import random
-from jaxcnn.layers.conv import PADDING_MODES
-from jaxcnn.layers.geometry import spatial_size
+from jaxcnn.layers.padding import PADDING_MODES, pad_positions
 
 #: The kinds of layer that move pixels, which per-pixel targets must follow.
 MOVERS = ("random_flip", "random_crop", "random_affine")
@@ -41,7 +43,7 @@ def random_flip(direction: str = "horizontal", probability: ArrayLike = 0.5) -> 
         stays = keep_mask(key, probability, (x.shape[0], 1, 1, 1))
         return jnp.where(stays, x, jnp.flip(x, axes[direction]))
 
-    return _on_images(flip)
+    return _on_images(ops.MovesPixels(fills=False), flip)
 
 
 @factory
@@ -52,7 +54,7 @@ def random_crop(padding: int, *, padding_mode: str = "zeros") -> Layer:
 
     def crop(key: Array, x: Array) -> Array:
         sides = (padding, padding)
-        padded = jnp.pad(x, ((0, 0), sides, sides, (0, 0)), PADDING_MODES[padding_mode])
+        padded = pad_positions(x, (sides, sides), padding_mode)
         corners = jax.random.randint(key, (x.shape[0], 2), 0, 2 * padding + 1, jnp.int32)
 
         def cut(image: Array, corner: Array) -> Array:
@@ -60,7 +62,7 @@ def random_crop(padding: int, *, padding_mode: str = "zeros") -> Layer:
 
         return jax.vmap(cut)(padded, corners)
 
-    return _on_images(crop)
+    return _on_images(ops.MovesPixels(fills=padding_mode == "zeros"), crop)
 
 
 @factory
@@ -98,7 +100,7 @@ def random_affine(
         moved = sample(x, rows + middle[0], columns + middle[1], linear=method == "linear")
         return _like(moved, x)
 
-    return _on_images(warp)
+    return _on_images(ops.MovesPixels(), warp)
 
 
 @factory
@@ -117,7 +119,7 @@ def random_erase(
         spared = keep_mask(key, probability, (x.shape[0], 1, 1, 1))
         return jnp.where(box & ~spared, jnp.asarray(value).astype(x.dtype), x)
 
-    return _on_images(erase)
+    return _on_images(ops.Augmentation(), erase)
 
 
 @factory
@@ -156,7 +158,7 @@ def color_jitter(
             (mean + (y - mean) * (1 + draws[1] * contrast)) * (1 + draws[0] * brightness), x
         )
 
-    return _on_images(jitter)
+    return _on_images(ops.Augmentation(), jitter)
 
 
 def random_boxes(key: Array, size: tuple[int, ...], heights: Array, widths: Array) -> Array:
@@ -171,8 +173,8 @@ def random_boxes(key: Array, size: tuple[int, ...], heights: Array, widths: Arra
     return inside[0][:, :, None, None] & inside[1][:, None, :, None]
 
 
-def _on_images(fn: Callable[[Array, Array], Array]) -> Layer:
-    return random(fn, check=lambda x: spatial_size(x.shape, 2))
+def _on_images(op: ops.Augmentation, fn: Callable[[Array, Array], Array]) -> Layer:
+    return random(op, fn, check=lambda x: spatial_size(x.shape, 2))
 
 
 def _symmetric(key: Array, draws: int, samples: int) -> Array:

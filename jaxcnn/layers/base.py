@@ -10,9 +10,11 @@ from jax import Array
 from jax.nn import initializers
 
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.layer import WRONG_TREE, Layer, Params, State, require_only
+from jaxcnn.core.layer import WRONG_TREE, Layer, Params, Sketch, State, require_only
 from jaxcnn.core.mode import Mode, fold
+from jaxcnn.core.ops import Op
 from jaxcnn.core.shapes import PyTree, describe
+from jaxcnn.kernels.dtypes import widen
 from jaxcnn.layers.sharding import keep_batch_sharding
 
 Shape = tuple[int, ...]
@@ -33,16 +35,33 @@ def he_uniform(key: Array, shape: Shape, dtype: Any) -> Array:
     return lecun_uniform(key, shape, dtype, gain=2)
 
 
+#: The length of a weight's axis: a number, or a function of the number of input channels.
+Length = int | Callable[[int], int]
+
+
+def in_channels(count: int) -> int:
+    """The `Length` of an axis that has one entry for each input channel."""
+    return count
+
+
 class Weight(NamedTuple):
-    shape: Shape
+    axes: tuple[Length, ...]
     init: Initializer
 
+    def shape(self, channels: int) -> Shape:
+        return tuple(n(channels) if callable(n) else int(n) for n in self.axes)
 
-#: Gives a layer's weights, or its statistics, by name from the shape of its input.
-Weights = Callable[[Shape], dict[str, Weight]]
+    @property
+    def sketch(self) -> Sketch:
+        return tuple(None if callable(n) else int(n) for n in self.axes)
 
 
-def plain(fn: Callable[[PyTree, Mode], PyTree], *, by_sample: bool = False) -> Layer:
+Weights = Mapping[str, Weight]
+#: Refuses the shape of an input that the layer cannot take.
+Check = Callable[[Shape], object]
+
+
+def plain(op: Op | None, fn: Callable[[PyTree, Mode], PyTree], *, by_sample: bool = False) -> Layer:
     """A layer with no params and no state. `by_sample` says that it keeps the batch axis."""
 
     def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
@@ -50,17 +69,16 @@ def plain(fn: Callable[[PyTree, Mode], PyTree], *, by_sample: bool = False) -> L
         require_only("state", state, ())
         return fn(x, mode), {}
 
-    return Layer(
-        lambda key, x: ({}, {}), keep_batch_sharding(apply) if by_sample else apply, probes=()
-    )
+    wrapped = keep_batch_sharding(apply) if by_sample else apply
+    return Layer(lambda key, x: ({}, {}), wrapped, op=op, weight_shapes={})
 
 
-def on_array(fn: Callable[[Array], Array]) -> Layer:
+def on_array(op: Op, fn: Callable[[Array], Array]) -> Layer:
     """A plain layer that maps one array to another, the same in both modes."""
-    return plain(lambda x, mode: fn(jnp.asarray(require_array(x))), by_sample=True)
+    return plain(op, lambda x, mode: fn(jnp.asarray(require_array(x))), by_sample=True)
 
 
-def random(fn: Callable[[Array, Array], Array], check: Callable[[Array], object]) -> Layer:
+def random(op: Op, fn: Callable[[Array, Array], Array], check: Callable[[Array], object]) -> Layer:
     """A plain layer that checks `x`, and is `fn(key, x)` in training and else the identity."""
 
     def maybe(x: PyTree, mode: Mode) -> Array:
@@ -68,50 +86,67 @@ def random(fn: Callable[[Array, Array], Array], check: Callable[[Array], object]
         check(x)
         return fn(mode.require_key(), x) if mode.training else x
 
-    return plain(maybe, by_sample=True)
+    return plain(op, maybe, by_sample=True)
+
+
+def require_features(shape: Shape) -> None:
+    require_rank(shape, 1, "(..., features)")
 
 
 def weighted(
-    weights: Weights, forward: Callable[[Params, Array], PyTree], least: Shape = (1, 1)
+    op: Op,
+    weights: Weights,
+    forward: Callable[[Params, Array], PyTree],
+    check: Check = require_features,
 ) -> Layer:
     """A layer with params and no state, the same in both modes."""
-    return stateful(weights, lambda shape: {}, lambda p, state, x, mode: (forward(p, x), {}), least)
+    return stateful(op, weights, {}, lambda p, state, x, mode: (forward(p, x), {}), check)
 
 
 def stateful(
+    op: Op,
     weights: Weights,
     statistics: Weights,
     forward: Callable[[Params, State, Array, Mode], tuple[PyTree, State]],
-    least: Shape = (1, 1),
+    check: Check = require_features,
 ) -> Layer:
-    """A layer whose declared shapes both make its trees and check the ones that it is given.
-
-    `least` is the smallest input for which it has weights.
-    """
+    """A layer whose declared shapes both make its trees and check the ones that it is given."""
 
     def init(key: Array, x: PyTree) -> tuple[Params, State]:
-        shape = require_float(x).shape
-        return draw(key, weights(shape)), draw(key, statistics(shape))
+        check(require_float(x).shape)
+        return draw(key, weights, x.shape), draw(key, statistics, x.shape)
 
     def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
         x = jnp.asarray(require_float(x))
-        require_match("params", params, weights(x.shape), x.shape)
-        require_match("state", state, statistics(x.shape), x.shape)
+        check(x.shape)
+        require_match("params", params, weights, x.shape)
+        require_match("state", state, statistics, x.shape)
         return forward(params, state, x, mode)
 
-    return Layer(init, keep_batch_sharding(apply), probes=probes(least))
+    shapes = sketches("params", weights) | sketches("state", statistics)
+    return Layer(init, keep_batch_sharding(apply), op=op, weight_shapes=shapes)
 
 
-def probes(least: Shape) -> tuple[Shape, Shape]:
-    return least, (*least[:-1], least[-1] * 2**16)
+def sketches(tree_name: str, weights: Weights) -> dict[str, Sketch]:
+    return {f"{tree_name}/{name}": weight.sketch for name, weight in weights.items()}
 
 
-def bias_weight(features: int, use_bias: bool, bias_init: Initializer) -> dict[str, Weight]:
+def bias_weight(features: Length, use_bias: bool, bias_init: Initializer) -> dict[str, Weight]:
     return {"bias": Weight((features,), bias_init)} if use_bias else {}
 
 
 def add_bias(params: Params, y: Array) -> Array:
-    return y + per_channel(params["bias"], y).astype(y.dtype) if "bias" in params else y
+    if "bias" not in params:
+        return y
+    return widened(lambda y: y + per_channel(params["bias"], y).astype(y.dtype), y)
+
+
+def widened(fn: Callable[[Array], Array], x: Array) -> Array:
+    """`fn(x)` in `x`'s dtype, worked out in at least float32 if that is a float.
+
+    The gradient of whatever `fn` broadcasts or repeats is a sum, which in bfloat16 stalls at 256.
+    """
+    return fn(widen(x)).astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else fn(x)
 
 
 def per_channel(values: Array, x: Array) -> Array:
@@ -143,27 +178,31 @@ def require_rank(shape: Shape, least: int, axes: str) -> None:
         raise LayerError(f"needs input of shape {axes}, but got {shape}.")
 
 
-def draw(key: Array, weights: dict[str, Weight]) -> dict[str, Array]:
+def draw(key: Array, weights: Weights, input_shape: Shape) -> dict[str, Array]:
     drawn = {}
-    for name, (shape, init) in weights.items():
+    for name, weight in weights.items():
+        shape = weight.shape(input_shape[-1])
         try:
-            drawn[name] = jnp.asarray(init(fold(key, name), shape, jnp.float32), jnp.float32)
+            drawn[name] = jnp.asarray(weight.init(fold(key, name), shape, jnp.float32), jnp.float32)
         except (TypeError, ValueError) as error:
             raise LayerError(
                 f"could not initialise its {name} ({error}). An initialiser is a function of "
                 f"(key, shape, dtype), such as jax.nn.initializers.he_normal()."
             ) from error
-    require_match("initial values", drawn, weights, None)
+        if drawn[name].shape != shape:
+            raise LayerError(
+                f"needs a {name} of {shape}, but its initialiser gave {drawn[name].shape}."
+            )
     return drawn
 
 
 def require_match(
-    tree_name: str, tree: Mapping[str, Any], weights: dict[str, Weight], input_shape: Shape | None
+    tree_name: str, tree: Mapping[str, Any], weights: Weights, input_shape: Shape
 ) -> None:
-    needed = {name: weight.shape for name, weight in weights.items()}
+    needed = {name: weight.shape(input_shape[-1]) for name, weight in weights.items()}
     got = jax.tree.map(jnp.shape, dict(tree))
     if got != needed:
-        problem = f"needs {tree_name} {needed}, but got {got}."
-        if input_shape is not None:
-            problem += f" {WRONG_TREE} Or were they made for input unlike {input_shape}?"
-        raise LayerError(problem)
+        raise LayerError(
+            f"needs {tree_name} {needed}, but got {got}. {WRONG_TREE} "
+            f"Or were they made for input unlike {input_shape}?"
+        )

@@ -6,21 +6,10 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.layer import Layer, Params, factory
-from jaxcnn.core.settings import require_choice, require_int
-from jaxcnn.kernels import conv as kernels
-from jaxcnn.layers.base import (
-    Initializer,
-    Shape,
-    Weight,
-    add_bias,
-    bias_weight,
-    he_uniform,
-    weighted,
-    zeros,
-)
-from jaxcnn.layers.geometry import (
+from jaxcnn.core.factory import factory
+from jaxcnn.core.geometry import (
     Geometry,
     Padding,
     Size,
@@ -29,8 +18,21 @@ from jaxcnn.layers.geometry import (
     require_fit,
     spatial_size,
 )
-
-PADDING_MODES = {"zeros": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+from jaxcnn.core.layer import Layer, Params
+from jaxcnn.core.settings import require_choice, require_int
+from jaxcnn.kernels import conv as kernels
+from jaxcnn.layers.base import (
+    Initializer,
+    Length,
+    Shape,
+    Weight,
+    add_bias,
+    bias_weight,
+    he_uniform,
+    weighted,
+    zeros,
+)
+from jaxcnn.layers.padding import PADDING_MODES, pad_positions
 
 
 @factory
@@ -59,12 +61,12 @@ def conv(
         >>> jc.summary(jc.conv(16, 3, stride=2), (1, 28, 28, 1)).output.shape
         (1, 14, 14, 16)
     """
-    channels = _fixed_channels(features, groups)
+    _require_whole_groups(features, groups)
     geometry = Geometry.of(
         as_size("kernel_size", kernel_size), stride, dilation, padding, causal=True
     )
-    slide = _sliding(geometry, padding_mode)
-    return _convolution(geometry, channels, slide, use_bias, kernel_init, bias_init)
+    op = ops.Conv(geometry, groups, padding_mode, use_bias)
+    return _convolution(op, features, _sliding(op), kernel_init, bias_init)
 
 
 @factory
@@ -92,14 +94,9 @@ def depthwise_conv(
     geometry = Geometry.of(
         as_size("kernel_size", kernel_size), stride, dilation, padding, causal=True
     )
-    slide = _sliding(geometry, padding_mode)
+    op = ops.Conv(geometry, None, padding_mode, use_bias)
     return _convolution(
-        geometry,
-        lambda inputs: (inputs * multiplier, inputs),
-        slide,
-        use_bias,
-        kernel_init,
-        bias_init,
+        op, lambda inputs: inputs * multiplier, _sliding(op), kernel_init, bias_init
     )
 
 
@@ -128,15 +125,14 @@ def conv_transpose(
         >>> jc.summary(jc.conv_transpose(8, 3, stride=2), (1, 7, 7, 16)).output.shape
         (1, 14, 14, 8)
     """
-    channels = _fixed_channels(features, groups)
+    _require_whole_groups(features, groups)
     geometry = Geometry.of(as_size("kernel_size", kernel_size), stride, dilation, padding)
     extra = per_axis("output_padding", output_padding, len(geometry.size), least=0)
-    if any(
-        n >= max(s, d) for n, s, d in zip(extra, geometry.stride, geometry.dilation, strict=True)
-    ):
+    axes = zip(extra, geometry.stride, geometry.dilation, strict=True)
+    if any(more >= max(stride, dilation) for more, stride, dilation in axes):
         raise LayerError(f"output_padding must be less than the stride, but got {output_padding}.")
 
-    def spread(x: Array, kernel: Array, groups: int) -> Array:
+    def transposed(x: Array, kernel: Array, groups: int) -> Array:
         lengths = x.shape[1:-1]
         if geometry.padding is None:
             size = tuple(n * s for n, s in zip(lengths, geometry.stride, strict=True))
@@ -150,27 +146,26 @@ def conv_transpose(
         swapped = kernel.reshape(*kernel.shape[:-1], groups, -1).swapaxes(-1, -3)
         return kernels.conv_transpose(x, swapped.reshape(*swapped.shape[:-2], -1), window, groups)
 
-    return _convolution(geometry, channels, spread, use_bias, kernel_init, bias_init)
+    op = ops.ConvTranspose(geometry, extra, groups, use_bias)
+    return _convolution(op, features, transposed, kernel_init, bias_init)
 
 
-#: Gives `(features, groups)` from the number of input channels.
-Channels = Callable[[int], tuple[int, int]]
+#: `convolve(x, kernel, groups)`.
 Convolve = Callable[[Array, Array, int], Array]
 
 
-def _fixed_channels(features: int, groups: int) -> Channels:
+def _require_whole_groups(features: int, groups: int) -> None:
     if require_int("features", features) % require_int("groups", groups):
         raise LayerError(f"features ({features}) must be a multiple of groups ({groups}).")
-    return lambda inputs: (features, groups)
 
 
-def _sliding(geometry: Geometry, padding_mode: str) -> Convolve:
-    require_choice("padding_mode", padding_mode, PADDING_MODES)
+def _sliding(op: ops.Conv) -> Convolve:
+    require_choice("padding_mode", op.padding_mode, PADDING_MODES)
 
     def slide(x: Array, kernel: Array, groups: int) -> Array:
-        window = require_fit(geometry.on(x.shape[1:-1]))
-        if padding_mode != "zeros":
-            x = jnp.pad(x, ((0, 0), *window.padding, (0, 0)), PADDING_MODES[padding_mode])
+        window = require_fit(op.window.on(x.shape[1:-1]))
+        if op.padding_mode != "zeros":
+            x = pad_positions(x, window.padding, op.padding_mode)
             window = replace(window, input_size=x.shape[1:-1], padding=((0, 0),) * window.rank)
         return kernels.conv(x, kernel, window, groups)
 
@@ -178,23 +173,26 @@ def _sliding(geometry: Geometry, padding_mode: str) -> Convolve:
 
 
 def _convolution(
-    geometry: Geometry,
-    channels: Channels,
+    op: ops.Conv | ops.ConvTranspose,
+    features: Length,
     convolve: Convolve,
-    use_bias: bool,
     kernel_init: Initializer,
     bias_init: Initializer,
 ) -> Layer:
-    def weights(shape: Shape) -> dict[str, Weight]:
-        spatial_size(shape, len(geometry.size))
-        features, groups = channels(shape[-1])
-        if shape[-1] % groups:
+    groups = op.groups
+    per_group: Length = 1 if groups is None else lambda inputs: inputs // groups
+    weights = {
+        "kernel": Weight((*op.window.size, per_group, features), kernel_init),
+        **bias_weight(features, op.use_bias, bias_init),
+    }
+
+    def check(shape: Shape) -> None:
+        spatial_size(shape, len(op.window.size))
+        if groups is not None and shape[-1] % groups:
             raise LayerError(f"cannot split {shape[-1]} input channels into {groups} groups.")
-        kernel = Weight((*geometry.size, shape[-1] // groups, features), kernel_init)
-        return {"kernel": kernel, **bias_weight(features, use_bias, bias_init)}
 
     def forward(params: Params, x: Array) -> Array:
         kernel = jnp.asarray(params["kernel"], x.dtype)
-        return add_bias(params, convolve(x, kernel, channels(x.shape[-1])[1]))
+        return add_bias(params, convolve(x, kernel, groups or x.shape[-1]))
 
-    return weighted(weights, forward, (1, *geometry.size, channels(1)[1]))
+    return weighted(op, weights, forward, check)

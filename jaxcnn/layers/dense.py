@@ -5,8 +5,10 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.layer import Layer, Params, State, as_layer, factory, init_shapes, is_factory
+from jaxcnn.core.factory import factory
+from jaxcnn.core.layer import Layer, Params, State, as_layer, init_shapes, is_factory
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.settings import require_int
 from jaxcnn.layers.activations import elementwise
@@ -16,8 +18,9 @@ from jaxcnn.layers.base import (
     Weight,
     add_bias,
     bias_weight,
+    in_channels,
     lecun_uniform,
-    require_rank,
+    require_features,
     stateful,
     zeros,
 )
@@ -44,17 +47,20 @@ def dense(
     require_int("features", features)
     after = _as_activation(activation)
 
-    def weights(shape: Shape) -> dict[str, Weight]:
-        require_rank(shape, 1, "(..., features)")
-        if activation is not None and any(init_shapes(after, (*shape[:-1], features))):
+    weights = {
+        "kernel": Weight((in_channels, features), kernel_init),
+        **bias_weight(features, use_bias, bias_init),
+    }
+
+    def check(shape: Shape) -> None:
+        require_features(shape)
+        if after.weight_shapes != {} and any(init_shapes(after, (*shape[:-1], features))):
             raise LayerError("takes no activation with weights. Put it next in a jc.serial.")
-        kernel = Weight((shape[-1], features), kernel_init)
-        return {"kernel": kernel, **bias_weight(features, use_bias, bias_init)}
 
     def forward(params: Params, state: State, x: Array, mode: Mode) -> tuple[Array, State]:
         return after.apply({}, {}, add_bias(params, matmul(x, params["kernel"])), mode)
 
-    return stateful(weights, lambda shape: {}, forward)
+    return stateful(ops.Dense(after.op, use_bias), weights, {}, forward, check)
 
 
 def matmul(x: Array, kernel: Array) -> Array:

@@ -6,7 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcnn.core.layer import Layer, factory
+from jaxcnn.core import ops
+from jaxcnn.core.factory import factory
+from jaxcnn.core.layer import Layer
 from jaxcnn.core.settings import require_number
 from jaxcnn.kernels.dtypes import widen
 from jaxcnn.kernels.masks import keep_mask
@@ -23,7 +25,7 @@ def dropout(rate: ArrayLike) -> Layer:
         >>> jnp.unique(y).tolist()
         [0.0, 2.0]
     """
-    return _masking(rate, lambda shape: shape)
+    return _masking(ops.Dropout(rate, "value"), lambda shape: shape)
 
 
 @factory
@@ -34,16 +36,19 @@ def channel_dropout(rate: ArrayLike) -> Layer:
         require_rank(shape, 2, "(batch, ..., channels)")
         return (shape[0], *(1,) * (len(shape) - 2), shape[-1])
 
-    return _masking(rate, per_map)
+    return _masking(ops.Dropout(rate, "channel"), per_map)
 
 
 @factory
 def drop_path(rate: ArrayLike) -> Layer:
     """Zero whole samples with probability `rate`. In a residual body, it is stochastic depth."""
-    return _masking(rate, lambda shape: (*shape[:1], *(1,) * (len(shape) - 1)))
+    return _masking(
+        ops.Dropout(rate, "sample"), lambda shape: (*shape[:1], *(1,) * (len(shape) - 1))
+    )
 
 
-def _masking(rate: ArrayLike, mask_shape: Callable[[Shape], Shape]) -> Layer:
+def _masking(op: ops.Dropout, mask_shape: Callable[[Shape], Shape]) -> Layer:
+    rate = op.rate
     require_number("rate", rate, 0, 1)
 
     def drop(key: Array, x: Array) -> Array:
@@ -53,4 +58,4 @@ def _masking(rate: ArrayLike, mask_shape: Callable[[Shape], Shape]) -> Layer:
         gain = 1 / jnp.where(kept > 0, kept, 1)
         return jnp.where(keep, widen(x) * gain, 0).astype(x.dtype)
 
-    return random(drop, check=lambda x: mask_shape(require_float(x).shape))
+    return random(op, drop, check=lambda x: mask_shape(require_float(x).shape))

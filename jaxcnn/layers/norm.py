@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.layer import Layer, Params, State, factory
+from jaxcnn.core.factory import factory
+from jaxcnn.core.layer import Layer, Params, State
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.settings import require_int, require_number
 from jaxcnn.kernels.dtypes import widen
@@ -19,11 +21,13 @@ from jaxcnn.layers.base import (
     Weight,
     Weights,
     bias_weight,
+    in_channels,
     ones,
     per_channel,
     require_rank,
     stateful,
     weighted,
+    widened,
     zeros,
 )
 
@@ -51,9 +55,7 @@ def batch_norm(
         (0.2, 1.1)
     """
     require_number("decay", decay, 0, 1)
-
-    def statistics(shape: Shape) -> dict[str, Weight]:
-        return {"mean": Weight(shape[-1:], zeros), "var": Weight(shape[-1:], ones)}
+    statistics = {"mean": Weight((in_channels,), zeros), "var": Weight((in_channels,), ones)}
 
     def forward(params: Params, state: State, x: Array, mode: Mode) -> tuple[Array, State]:
         scale, bias = _scale_and_bias(params, x)
@@ -75,7 +77,8 @@ def batch_norm(
             for name, old in state.items()
         }
 
-    return stateful(_affine(epsilon, use_bias, scale_init, bias_init), statistics, forward)
+    op = ops.BatchNorm(epsilon, decay, use_bias)
+    return stateful(op, _affine(op, scale_init, bias_init), statistics, forward, _require_channels)
 
 
 @factory
@@ -91,7 +94,8 @@ def layer_norm(
     def forward(params: Params, x: Array) -> Array:
         return standardize(x, *_scale_and_bias(params, x), (x.ndim - 1,), epsilon)[0]
 
-    return weighted(_affine(epsilon, use_bias, scale_init, bias_init), forward)
+    op = ops.LayerNorm(epsilon, use_bias)
+    return weighted(op, _affine(op, scale_init, bias_init), forward, _require_channels)
 
 
 @factory
@@ -115,30 +119,34 @@ def group_norm(
         spatial = tuple(range(1, x.ndim - 1))
         return standardize(x, *_scale_and_bias(params, x), spatial, epsilon, groups)[0]
 
-    return weighted(_affine(epsilon, use_bias, scale_init, bias_init), forward)
+    op = ops.GroupNorm(epsilon, groups, use_bias)
+    return weighted(op, _affine(op, scale_init, bias_init), forward, _require_channels)
 
 
 @factory
 def layer_scale(start: ArrayLike = 1.0) -> Layer:
     """Multiply each channel by a learned factor that begins at `start`. Params: `scale`."""
     require_number("start", start)
-    return weighted(
-        lambda shape: {"scale": Weight(shape[-1:], jax.nn.initializers.constant(start))},
-        lambda params, x: x * per_channel(params["scale"], x).astype(x.dtype),
-    )
+
+    def forward(params: Params, x: Array) -> Array:
+        return widened(lambda x: x * per_channel(params["scale"], x).astype(x.dtype), x)
+
+    scale = Weight((in_channels,), jax.nn.initializers.constant(start))
+    return weighted(ops.LayerScale(), {"scale": scale}, forward)
 
 
 def _affine(
-    epsilon: ArrayLike, use_bias: bool, scale_init: Initializer, bias_init: Initializer
+    op: ops.BatchNorm | ops.LayerNorm | ops.GroupNorm,
+    scale_init: Initializer,
+    bias_init: Initializer,
 ) -> Weights:
-    require_number("epsilon", epsilon, 0, above=True)
+    require_number("epsilon", op.epsilon, 0, above=True)
+    scale = Weight((in_channels,), scale_init)
+    return {"scale": scale, **bias_weight(in_channels, op.use_bias, bias_init)}
 
-    def weights(shape: Shape) -> dict[str, Weight]:
-        require_rank(shape, 2, "(batch, ..., channels)")
-        scale = Weight(shape[-1:], scale_init)
-        return {"scale": scale, **bias_weight(shape[-1], use_bias, bias_init)}
 
-    return weights
+def _require_channels(shape: Shape) -> None:
+    require_rank(shape, 2, "(batch, ..., channels)")
 
 
 def _scale_and_bias(params: Params, x: Array) -> tuple[Array, Array]:

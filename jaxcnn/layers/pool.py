@@ -8,13 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.layer import Layer, factory
+from jaxcnn.core.factory import factory
+from jaxcnn.core.geometry import (
+    Geometry,
+    Padding,
+    Size,
+    as_size,
+    ceil_div,
+    require_fit,
+    spatial_size,
+)
+from jaxcnn.core.layer import Layer
 from jaxcnn.kernels import pool as kernels
 from jaxcnn.kernels.dtypes import widen
 from jaxcnn.kernels.window import Window
-from jaxcnn.layers.base import on_array, require_float, require_rank
-from jaxcnn.layers.geometry import Geometry, Padding, Size, as_size, require_fit, spatial_size
+from jaxcnn.layers.base import on_array, require_float, require_rank, widened
 
 
 @factory
@@ -31,7 +41,14 @@ def max_pool(
         [2.0, 4.0, 5.0]
     """
     geometry = _geometry(window, stride, padding)
-    return on_array(lambda x: kernels.max_pool(x, _place(geometry, x, ceil_mode)))
+
+    def maximum(x: Array) -> Array:
+        return kernels.max_pool(x, _place(geometry, x, ceil_mode))
+
+    # Where windows overlap, one value's gradient is a sum over all those that it wins.
+    overlaps = any(n > stride for n, stride in zip(geometry.size, geometry.stride, strict=True))
+    forward = functools.partial(widened, maximum) if overlaps else maximum
+    return on_array(ops.MaxPool(geometry, ceil_mode), forward)
 
 
 @factory
@@ -59,7 +76,7 @@ def avg_pool(
         counted = geometry.on(placed.input_size) if count_padding else _unpadded(placed)
         return (sums * (1 / _counts(placed, counted)).astype(sums.dtype)).astype(x.dtype)
 
-    return on_array(average)
+    return on_array(ops.AvgPool(geometry, ceil_mode, count_padding), average)
 
 
 @factory
@@ -80,7 +97,7 @@ def adaptive_avg_pool(size: Size) -> Layer:
             y = kernels.average_cells(y, axis, cells) if length != cells else y
         return y.astype(x.dtype)
 
-    return on_array(average)
+    return on_array(ops.AdaptiveAvgPool(sizes), average)
 
 
 @factory
@@ -90,7 +107,7 @@ def global_avg_pool(*, keep_axes: bool = False) -> Layer:
     def average(x: Array) -> Array:
         return require_float(x).mean(_spatial_axes(x), keepdims=keep_axes)
 
-    return on_array(average)
+    return on_array(ops.GlobalPool("mean", keep_axes), average)
 
 
 @factory
@@ -102,7 +119,7 @@ def global_max_pool(*, keep_axes: bool = False) -> Layer:
         y = kernels.first_max(x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1]))
         return jnp.expand_dims(y, axes) if keep_axes else y
 
-    return on_array(maximum)
+    return on_array(ops.GlobalPool("max", keep_axes), maximum)
 
 
 def _spatial_axes(x: Array) -> tuple[int, ...]:
@@ -124,7 +141,7 @@ def _place(geometry: Geometry, x: Array, ceil_mode: bool) -> Window:
         axes = zip(window.input_size, window.size, window.stride, window.padding, strict=True)
         # Round up, but no window may start beyond the input.
         outputs = tuple(
-            min(-(-(n + low + high - k) // s), (n + low - 1) // s) + 1
+            min(ceil_div(n + low + high - k, s), (n + low - 1) // s) + 1
             for n, k, s, (low, high) in axes
         )
         highs = (max(0, high) for _, high in window.covering(outputs).padding)

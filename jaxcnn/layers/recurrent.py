@@ -7,23 +7,26 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.nn import sigmoid
 
+from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.layer import Layer, Params, State, factory, require_only
+from jaxcnn.core.factory import factory
+from jaxcnn.core.layer import Layer, Params, State, afresh, require_only
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.settings import require_int
 from jaxcnn.core.shapes import PyTree, describe
 from jaxcnn.kernels.dtypes import widen
 from jaxcnn.layers.base import (
     Initializer,
-    Shape,
     Weight,
+    Weights,
     bias_weight,
     draw,
+    in_channels,
     lecun_uniform,
     per_channel,
-    probes,
     require_float,
     require_match,
+    sketches,
     zeros,
 )
 from jaxcnn.layers.dense import matmul
@@ -64,7 +67,7 @@ def rnn(
         return (activation(given[0] + recalled[0]),)
 
     weights = _weights(features, 1, use_bias, kernel_init, bias_init)
-    return _recurrent(cell, weights, 1, last, reverse, carry)
+    return _recurrent(ops.Recurrent("rnn", reverse), cell, weights, last, carry)
 
 
 @factory
@@ -89,7 +92,7 @@ def lstm(
         return sigmoid(show) * jnp.tanh(memory), memory
 
     weights = _weights(features, 4, use_bias, kernel_init, bias_init)
-    return _recurrent(cell, weights, 2, last, reverse, carry)
+    return _recurrent(ops.Recurrent("lstm", reverse), cell, weights, last, carry)
 
 
 @factory
@@ -114,46 +117,40 @@ def gru(
         candidate = jnp.tanh(given[2] + reset * recalled[2])
         return (candidate + keep * (carry[0] - candidate),)
 
-    common = _weights(features, 3, use_bias, kernel_init, bias_init)
-    second = {"recurrent_bias": Weight((3 * features,), bias_init)} if use_bias else {}
-    return _recurrent(cell, lambda shape: common(shape) | second, 1, last, reverse, carry)
+    weights = _weights(features, 3, use_bias, kernel_init, bias_init)
+    if use_bias:
+        weights["recurrent_bias"] = weights["bias"]
+    return _recurrent(ops.Recurrent("gru", reverse), cell, weights, last, carry)
 
 
 def _weights(
     features: int, gates: int, use_bias: bool, kernel_init: Initializer, bias_init: Initializer
-) -> Callable[[Shape], dict[str, Weight]]:
+) -> dict[str, Weight]:
     width = gates * require_int("features", features)
-
-    def weights(shape: Shape) -> dict[str, Weight]:
-        if len(shape) != 3:
-            raise LayerError(f"needs input (batch, time, features), but got {shape}.")
-        return {
-            "kernel": Weight((shape[-1], width), kernel_init),
-            "recurrent_kernel": Weight((features, width), kernel_init),
-            **bias_weight(width, use_bias, bias_init),
-        }
-
-    return weights
+    return {
+        "kernel": Weight((in_channels, width), kernel_init),
+        "recurrent_kernel": Weight((features, width), kernel_init),
+        **bias_weight(width, use_bias, bias_init),
+    }
 
 
-def _recurrent(
-    cell: Cell,
-    weights: Callable[[Shape], dict[str, Weight]],
-    parts: int,
-    last: bool,
-    reverse: bool,
-    carries: bool,
-) -> Layer:
-    """A layer that scans `cell`, whose carry has `parts` arrays."""
+def _recurrent(op: ops.Recurrent, cell: Cell, weights: Weights, last: bool, carries: bool) -> Layer:
+    """A layer that scans `cell`."""
+    parts = 2 if op.cell == "lstm" else 1
 
-    def unpack(x: PyTree) -> tuple[Array, PyTree]:
-        if carries and not (isinstance(x, tuple | list) and len(x) == 2):
-            raise LayerError(f"needs (x, carry), where carry may be None, but got {describe(x)}.")
-        return (require_float(x[0]), x[1]) if carries else (require_float(x), None)
+    def unpack(inputs: PyTree) -> tuple[Array, PyTree]:
+        if carries and not (isinstance(inputs, tuple | list) and len(inputs) == 2):
+            raise LayerError(
+                f"needs (x, carry), where carry may be None, but got {describe(inputs)}."
+            )
+        x, carry = inputs if carries else (inputs, None)
+        if len(require_float(x).shape) != 3:
+            raise LayerError(f"needs input (batch, time, features), but got {x.shape}.")
+        return x, carry
 
     def apply(params: Params, state: State, inputs: PyTree, mode: Mode) -> tuple[PyTree, State]:
         x, given = unpack(inputs)
-        require_match("params", params, weights(x.shape), x.shape)
+        require_match("params", params, weights, x.shape)
         require_only("state", state, ())
         x = jnp.asarray(x)
         features, width = params["recurrent_kernel"].shape
@@ -170,24 +167,19 @@ def _recurrent(
         def step(carry: tuple[Array, ...], given: Gates) -> tuple[tuple[Array, ...], Array]:
             recalled = project(carry[0], "recurrent_")
             # The gates are cheaper to work out again than to store for every step.
-            carry = jax.checkpoint(cell, prevent_cse=False)(given, recalled, carry)
+            carry = jax.checkpoint(afresh(cell), prevent_cse=False)(given, recalled, carry)
             return carry, carry[0].astype(x.dtype)
 
         start = _start(given, parts, jnp.zeros_like(widen(x), shape=(x.shape[0], features)))
         # The input's share of every step is worked out at once, outside the loop.
-        end, hidden = lax.scan(step, start, project(x.swapaxes(0, 1), ""), reverse=reverse)
+        end, hidden = lax.scan(step, start, project(x.swapaxes(0, 1), ""), reverse=op.reverse)
         y = end[0].astype(x.dtype) if last else hidden.swapaxes(0, 1)
         return ((y, end if parts > 1 else end[0]) if carries else y), {}
 
     def init(key: Array, inputs: PyTree) -> tuple[Params, State]:
-        return draw(key, weights(unpack(inputs)[0].shape)), {}
+        return draw(key, weights, unpack(inputs)[0].shape), {}
 
-    shapes = probes((1, 1, 1))
-    return Layer(
-        init,
-        keep_batch_sharding(apply),
-        probes=tuple((s, None) for s in shapes) if carries else shapes,
-    )
+    return Layer(init, keep_batch_sharding(apply), op=op, weight_shapes=sketches("params", weights))
 
 
 def _start(given: PyTree, parts: int, blank: Array) -> tuple[Array, ...]:

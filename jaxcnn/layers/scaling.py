@@ -7,9 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.layer import Layer, factory
+from jaxcnn.core.factory import factory
+from jaxcnn.core.layer import Layer
+from jaxcnn.core.mode import Mode
 from jaxcnn.core.settings import require_number
+from jaxcnn.core.shapes import PyTree
 from jaxcnn.kernels.dtypes import as_float, widen
 from jaxcnn.layers.base import on_array, per_channel, plain
 
@@ -30,7 +34,7 @@ def rescale(factor: ArrayLike, offset: ArrayLike = 0.0) -> Layer:
         x = as_float(x)
         return (widen(x) * factor + offset).astype(x.dtype)
 
-    return on_array(scale)
+    return on_array(ops.Elementwise(), scale)
 
 
 @factory
@@ -43,19 +47,23 @@ def normalize(mean: ArrayLike | Sequence[float], std: ArrayLike | Sequence[float
 
     def shift(x: Array) -> Array:
         x = as_float(x)
-        centre, spread = (per_channel(jnp.asarray(v, widen(x).dtype), x) for v in (mean, std))
-        if not {centre.size, spread.size} <= {1, x.shape[-1]}:
+        centre, deviation = (per_channel(jnp.asarray(v, widen(x).dtype), x) for v in (mean, std))
+        if not {centre.size, deviation.size} <= {1, x.shape[-1]}:
             raise LayerError(f"needs one mean and std per channel, but got input {x.shape}.")
-        return ((widen(x) - centre) / spread).astype(x.dtype)
+        return ((widen(x) - centre) / deviation).astype(x.dtype)
 
-    return on_array(shift)
+    return on_array(ops.Elementwise(), shift)
 
 
 @factory
 def cast(dtype: DTypeLike) -> Layer:
     """Convert the input. Later layers follow, so `cast(jnp.bfloat16)` is mixed precision."""
     target = jnp.dtype(dtype)
-    return plain(lambda x, mode: jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(target), x))
+
+    def convert(x: PyTree, mode: Mode) -> PyTree:
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(target), x)
+
+    return plain(ops.Cast(target), convert)
 
 
 def _numbers(values: ArrayLike | Sequence[float]) -> list:

@@ -3,24 +3,25 @@
 import math
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 from jax import Array
 
+from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.layer import Layer, factory
+from jaxcnn.core.factory import factory
+from jaxcnn.core.geometry import Size, as_pairs, as_size, spatial_size
+from jaxcnn.core.layer import Layer
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.settings import require_choice, require_int
 from jaxcnn.core.shapes import PyTree, describe
 from jaxcnn.kernels import resize
-from jaxcnn.layers.base import on_array, plain, require_float, require_rank
-from jaxcnn.layers.conv import PADDING_MODES
-from jaxcnn.layers.geometry import Size, as_pairs, as_size, spatial_size
+from jaxcnn.layers.base import on_array, plain, require_float, require_rank, widened
+from jaxcnn.layers.padding import PADDING_MODES, pad_positions
 
 
 @factory
 def identity() -> Layer:
     """Return the input."""
-    return plain(lambda x, mode: x)
+    return plain(ops.Identity(), lambda x, mode: x)
 
 
 @factory
@@ -31,7 +32,7 @@ def flatten() -> Layer:
         require_rank(x.shape, 1, "(batch, ...)")
         return x.reshape(x.shape[0], math.prod(x.shape[1:]))
 
-    return on_array(lay_out)
+    return on_array(ops.Flatten(), lay_out)
 
 
 @factory
@@ -54,7 +55,7 @@ def reshape(shape: Sequence[int]) -> Layer:
             raise LayerError(f"cannot give that shape to samples of {x.shape[1:]}.")
         return x.reshape(x.shape[0], *solved)
 
-    return on_array(rearrange)
+    return on_array(ops.Reshape(tuple(sizes)), rearrange)
 
 
 @factory
@@ -68,7 +69,7 @@ def select(index: int | str) -> Layer:
             return x[index]
         raise LayerError(f"needs a tuple or dict with that entry, but got {describe(x)}.")
 
-    return plain(pick)
+    return plain(ops.Select(index), pick)
 
 
 @factory
@@ -80,9 +81,9 @@ def pad(padding: int | Sequence[int | tuple[int, int]], mode: str = "zeros") -> 
 
     def extend(x: Array) -> Array:
         spatial_size(x.shape, len(pairs))
-        return jnp.pad(x, ((0, 0), *pairs, (0, 0)), PADDING_MODES[mode])
+        return pad_positions(x, pairs, mode)
 
-    return on_array(extend)
+    return on_array(ops.Pad(pairs, mode), extend)
 
 
 @factory
@@ -102,7 +103,7 @@ def upsample(factor: Size, method: str = "nearest") -> Layer:
     def enlarge(x: Array) -> Array:
         spatial_size(x.shape, len(factors))
         if method == "nearest":
-            return resize.repeat(x, factors)
+            return widened(lambda x: resize.repeat(x, factors), x)
         return resize.interpolate(require_float(x), factors)
 
-    return on_array(enlarge)
+    return on_array(ops.Upsample(factors, method), enlarge)

@@ -6,7 +6,7 @@ are those of its small matrices. It starts at σ = √min(fan_in, fan_out) / fan
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,16 +14,20 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.layer import Layer, Params, factory
+from jaxcnn.core.factory import factory
+from jaxcnn.core.geometry import ceil_div
+from jaxcnn.core.layer import Layer, Params
 from jaxcnn.core.settings import require_int
 from jaxcnn.layers.base import (
     Initializer,
+    Length,
     Shape,
     Weight,
     add_bias,
     bias_weight,
-    require_rank,
+    in_channels,
     weighted,
     zeros,
 )
@@ -59,9 +63,7 @@ def low_rank_dense(
     def multiply(x: Array, first: Array, second: Array) -> Array:
         return contract("nr,ro->no", contract("ni,ir->nr", x, first), second)
 
-    def shapes(inputs: int) -> tuple[Shape, Shape]:
-        return (inputs, rank), (rank, features)
-
+    shapes = (in_channels, rank), (rank, features)
     return _structured("low_rank", shapes, multiply, features, use_bias, kernel_init, bias_init)
 
 
@@ -88,24 +90,25 @@ def monarch_dense(
         if width % blocks:
             raise LayerError(
                 f"needs {name} that is a multiple of blocks ({blocks}), but got {width}. "
-                f"A width of {-(-width // blocks) * blocks} works."
+                f"A width of {ceil_div(width, blocks) * blocks} works."
             )
         return width // blocks
 
     outputs = per_block("a width", require_int("features", features))
 
-    def shapes(width: int) -> tuple[Shape, Shape]:
-        inputs = per_block("an input width", width)
-        return (blocks, inputs, min(inputs, outputs)), (blocks, min(inputs, outputs), outputs)
+    def inputs(width: int) -> int:
+        return per_block("an input width", width)
+
+    def middle(width: int) -> int:
+        return min(inputs(width), outputs)
 
     def multiply(x: Array, first: Array, second: Array) -> Array:
         count, (_, inputs, middle) = x.shape[0], first.shape
         mixed = contract("nbi,bim->nbm", x.reshape(count, blocks, inputs), first)
         return contract("nmb,bmo->nbo", mixed.reshape(count, middle, blocks), second)
 
-    return _structured(
-        "monarch", shapes, multiply, features, use_bias, kernel_init, bias_init, blocks
-    )
+    shapes = (blocks, inputs, middle), (blocks, middle, outputs)
+    return _structured("monarch", shapes, multiply, features, use_bias, kernel_init, bias_init)
 
 
 @factory
@@ -131,15 +134,19 @@ def btt_dense(
         65536
     """
     require_int("rank", rank)
+    a, b = _two_factors(require_int("features", features))
 
-    def shapes(inputs: int) -> tuple[Shape, Shape]:
-        (j, i), (a, b) = _two_factors(inputs), _two_factors(features)
-        return (j, i, a, rank), (a, j, rank, b)
+    def j(inputs: int) -> int:
+        return _two_factors(inputs)[0]
+
+    def i(inputs: int) -> int:
+        return _two_factors(inputs)[1]
 
     def multiply(x: Array, first: Array, second: Array) -> Array:
         mixed = contract("nji,jias->njas", x.reshape(x.shape[0], *first.shape[:2]), first)
         return contract("njas,ajsb->nab", mixed, second)
 
+    shapes = (j, i, a, rank), (a, j, rank, b)
     return _structured("btt", shapes, multiply, features, use_bias, kernel_init, bias_init)
 
 
@@ -168,31 +175,26 @@ def scale_by_structure() -> optax.GradientTransformation:
 
 def _structured(
     family: str,
-    shapes: Callable[[int], tuple[Shape, Shape]],
+    shapes: Sequence[tuple[Length, ...]],
     multiply: Callable[[Array, Array, Array], Array],
     features: int,
     use_bias: bool,
     kernel_init: Initializer | None,
     bias_init: Initializer,
-    least_inputs: int = 1,
 ) -> Layer:
     require_int("features", features)
     names = f"{family}_in", f"{family}_out"
-
-    def weights(shape: Shape) -> dict[str, Weight]:
-        require_rank(shape, 1, "(..., features)")
-        factors = {
-            name: Weight(factor, kernel_init or _by_fans(*_fans(name, factor)))
-            for name, factor in zip(names, shapes(shape[-1]), strict=True)
-        }
-        return factors | bias_weight(features, use_bias, bias_init)
+    factors = {
+        name: Weight(shape, kernel_init or _by_fans(name))
+        for name, shape in zip(names, shapes, strict=True)
+    }
 
     def forward(params: Params, x: Array) -> Array:
         rows = jnp.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
         y = multiply(rows, *(params[name] for name in names))
         return add_bias(params, y.reshape(*x.shape[:-1], features))
 
-    return weighted(weights, forward, (1, least_inputs))
+    return weighted(ops.Pointwise(), factors | bias_weight(features, use_bias, bias_init), forward)
 
 
 def _fans(name: str, shape: Shape) -> tuple[int, int]:
@@ -200,8 +202,12 @@ def _fans(name: str, shape: Shape) -> tuple[int, int]:
     return fan_in, fan_out
 
 
-def _by_fans(fan_in: int, fan_out: int) -> Initializer:
-    return jax.nn.initializers.normal(math.sqrt(min(fan_in, fan_out)) / fan_in)
+def _by_fans(name: str) -> Initializer:
+    def init(key: Array, shape: Shape, dtype: Any) -> Array:
+        fan_in, fan_out = _fans(name, shape)
+        return jax.random.normal(key, shape, dtype) * (math.sqrt(min(fan_in, fan_out)) / fan_in)
+
+    return init
 
 
 def _two_factors(width: int) -> tuple[int, int]:

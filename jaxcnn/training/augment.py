@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcnn.core.combinators import serial
+from jaxcnn.core.geometry import spatial_size
 from jaxcnn.core.layer import Layer
 from jaxcnn.core.mode import fold, train_mode
 from jaxcnn.core.paths import rewrite
@@ -15,7 +16,6 @@ from jaxcnn.core.settings import require_int, require_number
 from jaxcnn.core.shapes import PyTree
 from jaxcnn.kernels.dtypes import as_float
 from jaxcnn.layers import augmentation
-from jaxcnn.layers.geometry import spatial_size
 from jaxcnn.layers.shaping import identity
 from jaxcnn.training.losses import class_weights
 from jaxcnn.training.step import Augment, Batch

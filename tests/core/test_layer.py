@@ -110,7 +110,7 @@ def test_wrong_trees_are_refused_with_the_path():
 def test_a_model_prints_as_its_code():
     model = jc.serial(
         jc.cast(jnp.bfloat16),
-        jc.conv(8, (3, 5), stride=2, kernel_init=jax.nn.initializers.he_normal()),
+        jc.conv(8, (3, 5), stride=2, kernel_init=jax.nn.initializers.ones),
         jc.residual(
             jc.remat(jc.parallel(jc.conv(8, 1), gate=jc.elementwise(jnp.sin), merge="sum"))
         ),

@@ -26,7 +26,7 @@ def mesh_of(axis_type):
 
 def test_the_catalogue_has_every_layer():
     factories = {name for name in jc.__all__ if is_factory(getattr(jc, name))}
-    assert factories - {"serial", "replace"} <= set(CATALOGUE)
+    assert factories - {"serial", "replace", "with_weights"} <= set(CATALOGUE)
 
 
 @pytest.mark.parametrize("name", CATALOGUE)

@@ -1,0 +1,49 @@
+"""Digests that tell, without tracing, that two layers compute the same thing."""
+
+import hashlib
+import inspect
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcnn.core.layer import Layer
+from jaxcnn.core.mode import is_key
+from jaxcnn.core.printing import public_name
+
+
+def fingerprint(*parts: Any) -> str | None:
+    """A digest of `parts`, or `None` if what any of them means could change later."""
+    texts = [_text(part) for part in parts]
+    return None if None in texts else hashlib.sha256(repr(texts).encode()).hexdigest()
+
+
+def array_digest(array: Any) -> str | None:
+    """A digest of what `array` holds now, or `None` if that cannot be read."""
+    if isinstance(array, jax.core.Tracer) or is_key(array):
+        return None
+    values = hashlib.sha256(np.asarray(array).tobytes()).hexdigest()
+    return f"{jax.typeof(array)!r} {array.dtype} {values}"
+
+
+def _text(value: Any) -> str | None:
+    # Exact types, as a subclass may hold more than it prints.
+    if value is None or type(value) in (bool, int, float, str) or isinstance(value, np.dtype):
+        return repr(value)
+    if isinstance(value, np.number | np.bool_ | jax.Array):
+        return array_digest(value)
+    if isinstance(value, Layer):
+        return value.fingerprint
+    if type(value) is tuple:
+        return fingerprint(*value)
+    return public_name(value) or _name_in_package(value)
+
+
+def _name_in_package(value: Any) -> str | None:
+    """The name of a function or class at the top of one of our modules, which holds no values."""
+    if not (inspect.isfunction(value) or inspect.isclass(value)):
+        return None
+    module, name = str(value.__module__), value.__name__
+    is_ours = module.startswith("jaxcnn.") and getattr(sys.modules[module], name, None) is value
+    return f"{module}.{name}" if is_ours else None
