@@ -3,17 +3,17 @@
 import collections
 import functools
 import os
-import re
-import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from jaxcnn.data.dataset import Labelled, hold_out
+from jaxcnn.data.classes import are_splits, class_names, composed, named_labels, shared_classes
+from jaxcnn.data.dataset import Labelled
 from jaxcnn.data.images import Size, as_height_and_width, read_image
+from jaxcnn.data.splitting import hold_out
 
 #: Files with these endings are pictures. One that Pillow cannot decode is an error, not a skip.
 EXTENSIONS = (
@@ -22,9 +22,6 @@ EXTENSIONS = (
 )
 _SYSTEM_FOLDERS = frozenset(
     ["__macosx", "$recycle.bin", "system volume information", "@eadir", "lost+found", "__pycache__"]
-)
-_SPLIT = re.compile(
-    r"(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|test(ing)?)(?![a-z])", re.IGNORECASE
 )
 _BATCHES_AHEAD = 2
 
@@ -50,7 +47,7 @@ class ImageFolder:
         images = np.empty((len(self), *self.read(self.files[0]).shape), np.uint8)
         for index, (batch, _) in enumerate(self.stream(64, shuffle=False, workers=workers)):
             images[64 * index : 64 * (index + 1)] = batch
-        return images, self.labels.copy()
+        return images, named_labels(self.labels, self.classes)
 
     def stream(
         self, batch_size: int, *, shuffle: bool = True, seed: int = 0, workers: int | None = None
@@ -63,7 +60,7 @@ class ImageFolder:
         return ImageStream(self, batch_size, seed if shuffle else None, threads)
 
     def split(self, share: float, *, seed: int = 0) -> tuple["ImageFolder", "ImageFolder"]:
-        """`(rest, held out)`, where `share` of each class is held out."""
+        """`(rest, held out)`, where `share` of the pictures, and of each class, is held out."""
         held = hold_out(self.labels, share, seed)
         return self._only(~held), self._only(held)
 
@@ -81,6 +78,11 @@ class ImageStream:
     seed: int | None
     workers: int
     epoch: int = 0
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """What the labels mean. `fit` compares those of its data and its validation data."""
+        return self.folder.classes
 
     def __len__(self) -> int:
         return len(self._cuts()) + 1
@@ -134,7 +136,7 @@ def image_folder(
     directory: str | os.PathLike[str],
     size: Size,
     *,
-    classes: Sequence[str] | None = None,
+    classes: Iterable[str | int] | None = None,
     grey: bool = False,
     crop: bool = True,
 ) -> ImageFolder:
@@ -156,31 +158,28 @@ def image_folder(
         )
     if not found:
         raise ValueError(f"There are no pictures in subfolders of {root}.")
-    if len(found) > 1 and len({_SPLIT.sub("*", name) for name in found}) == 1:
+    if are_splits(found):
         raise ValueError(f"{root} holds the splits {list(found)}, not classes. Pass one of them.")
 
-    if classes is None:
-        others = [_class_names(path) for path in _other_splits(root.resolve())]
-        # A split with no class in common is unlabelled, like `test/images`.
-        classes = sorted(set(found).union(*(names for names in others if names & set(found))))
-    names = tuple(map(_composed, classes))
-    if unknown := [name for name in found if name not in names]:
+    names = shared_classes(root, found, _classes_in) if classes is None else class_names(classes)
+    numbers = {name: number for number, name in enumerate(names)}
+    if unknown := [name for name in found if name not in numbers]:
         raise ValueError(f"{root} has the classes {unknown}, which are not among {list(names)}.")
     files = tuple(path for paths in found.values() for path in paths)
-    labels = np.repeat([names.index(name) for name in found], [len(p) for p in found.values()])
+    labels = np.repeat([numbers[name] for name in found], [len(p) for p in found.values()])
     read = functools.partial(read_image, size=size, grey=grey, crop=crop)
     return ImageFolder(files, labels.astype(np.int32), names, read)
 
 
-def _class_names(root: Path) -> set[str]:
-    return {_composed(p.name) for p in _entries(root) if p.is_dir() and any(_pictures(p))}
+def _classes_in(root: Path) -> set[str]:
+    return {composed(p.name) for p in _entries(root) if p.is_dir() and any(_pictures(p))}
 
 
 def _by_class(root: Path) -> dict[str, list[Path]]:
     found = collections.defaultdict(list)
     for folder in filter(Path.is_dir, _entries(root)):
         for picture in _pictures(folder):
-            found[_composed(folder.name)].append(picture)
+            found[composed(folder.name)].append(picture)
     return found
 
 
@@ -198,21 +197,8 @@ def _entries(folder: Path) -> list[Path]:
     visible = (
         p for p in folder.iterdir() if p.name[0] != "." and p.name.lower() not in _SYSTEM_FOLDERS
     )
-    return sorted(visible, key=lambda path: _composed(path.name))
+    return sorted(visible, key=lambda path: composed(path.name))
 
 
 def _is_picture(path: Path) -> bool:
     return path.suffix.lower() in EXTENSIONS and not path.is_dir()
-
-
-def _other_splits(root: Path) -> list[Path]:
-    """The folders beside `root` whose names differ only in the split: `seg_train`, `seg_test`."""
-    if not _SPLIT.search(root.name):
-        return []
-    family = _SPLIT.sub("*", root.name)
-    return [p for p in _entries(root.parent) if p.is_dir() and _SPLIT.sub("*", p.name) == family]
-
-
-def _composed(name: str) -> str:
-    """macOS stores `é` as two characters, and other systems as one."""
-    return unicodedata.normalize("NFC", name)

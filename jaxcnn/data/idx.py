@@ -18,7 +18,7 @@ _GZIP = b"\x1f\x8b"
 
 def read_idx(path: str | os.PathLike[str]) -> np.ndarray:
     """The array in an IDX file, gzipped or not. A header that does not fit it is refused."""
-    path = Path(path)
+    path = Path(path).expanduser()
     with path.open("rb") as file:
         # Browsers unpack downloads and keep the name, so the name does not say.
         zipped = file.read(2) == _GZIP

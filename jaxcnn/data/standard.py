@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from jaxcnn import extras
-from jaxcnn.data.dataset import Dataset, Labelled, find_file, split
+from jaxcnn.data.dataset import Dataset, Labelled, find_file
 from jaxcnn.data.idx import read_idx
+from jaxcnn.data.splitting import split
 
 DIGITS = tuple("0123456789")
 CLOTHES = (

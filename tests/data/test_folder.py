@@ -82,23 +82,6 @@ def test_clutter_is_passed_over_and_order_is_sorted(tmp_path):
     assert (folder.classes, expected[0][:5, 0, 0, 0].tolist()) == (("a", "b"), [0, 3, 6, 9, 1])
 
 
-def test_class_numbers_agree_where_a_folder_lacks_a_class(tmp_path):
-    for path in (
-        "train/ant",
-        "train/e\u0301land",
-        "val/\u00e9land",
-        "other/\u00e9land",
-        "test/images",
-    ):
-        put(tmp_path / path / "1.png")
-    train, validation = (jc.data.image_folder(tmp_path / name, 4) for name in ("train", "val"))
-    other = jc.data.image_folder(tmp_path / "other", 4, classes=train.classes)
-    assert train.classes == validation.classes == ("ant", "\u00e9land")
-    assert validation.labels.tolist() == other.labels.tolist() == [1]
-    with pytest.raises(ValueError, match="not among"):
-        jc.data.image_folder(tmp_path / "train", 4, classes=["ant"])
-
-
 @pytest.mark.parametrize(
     ("files", "message"),
     [

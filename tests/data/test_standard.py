@@ -148,12 +148,3 @@ def test_cifar(tmp_path):
         write(["test_batch"], labels)
         with pytest.raises(ValueError, match=message):
             jc.data.cifar10(tmp_path)
-
-
-def test_split_takes_one_hot_rows_measurements_and_masks():
-    x, labels = np.arange(40), np.arange(40) % 4 // 3
-    by_number = jc.data.split((x, labels), 0.2)[1][0]
-    for classes in (np.eye(2)[labels], labels[:, None], labels.astype(float)):
-        np.testing.assert_array_equal(jc.data.split((x, classes), 0.2)[1][0], by_number)
-    for targets in (x // 2 / 7, np.ones((40, 3, 3), int)):
-        assert len(jc.data.split((x, targets), 0.2)[1][1]) == 8
