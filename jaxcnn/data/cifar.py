@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxcnn.data.dataset import Dataset, Labelled, find_file
+from jaxcnn.io.paths import local_path
 
 _PIXELS = 3 * 32 * 32
 #: The most images that one file may hold.
@@ -14,7 +15,7 @@ MOST_IMAGES = 1_000_000
 
 def cifar10(directory: str | os.PathLike[str]) -> Dataset:
     """CIFAR-10, from the unpacked `cifar-10-binary.tar.gz`."""
-    folder = Path(directory)
+    folder = local_path(directory)
     classes = _names(folder, "batches.meta.txt", 10)
     parts = [_read(folder, f"data_batch_{n}.bin", 1, 0, 10) for n in range(1, 6)]
     images, labels = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
@@ -23,7 +24,7 @@ def cifar10(directory: str | os.PathLike[str]) -> Dataset:
 
 def cifar100(directory: str | os.PathLike[str], *, coarse: bool = False) -> Dataset:
     """CIFAR-100, from the unpacked `cifar-100-binary.tar.gz`; `coarse` gives 20 classes."""
-    folder = Path(directory)
+    folder = local_path(directory)
     level, column, count = ("coarse", 0, 20) if coarse else ("fine", 1, 100)
     classes = _names(folder, f"{level}_label_names.txt", count)
     train, test = (_read(folder, f"{part}.bin", 2, column, count) for part in ("train", "test"))

@@ -24,9 +24,7 @@ class Dataset:
 def find_file(folder: Path, pattern: str) -> Path:
     """The file that matches `pattern` in `folder` or, as archives unpack, in a folder below."""
     for depth in range(3):
-        found = sorted(
-            path for path in folder.expanduser().glob("*/" * depth + pattern) if path.is_file()
-        )
+        found = sorted(path for path in folder.glob("*/" * depth + pattern) if path.is_file())
         if len({path.parent for path in found}) > 1:
             raise ValueError(
                 f"{folder} holds several data sets: {found[0]} and {found[-1]}. Name one."

@@ -1,7 +1,6 @@
 """A folder of pictures with one subfolder for each class."""
 
 import collections
-import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,13 +11,16 @@ import numpy as np
 
 from jaxcnn.data.classes import are_splits, class_names, composed, named_labels, shared_classes
 from jaxcnn.data.dataset import Labelled
-from jaxcnn.data.images import Size, as_height_and_width, read_image
+from jaxcnn.data.depth import Range
+from jaxcnn.data.images import Size, image_reader
 from jaxcnn.data.splitting import hold_out
+from jaxcnn.io.paths import local_path
 
 #: Files with these endings are pictures. One that Pillow cannot decode is an error, not a skip.
 EXTENSIONS = (
-    *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"),
-    *(".jxl", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
+    *(".apng", ".avif", ".bmp", ".dib", ".gif", ".heic", ".heif", ".j2k", ".jfif", ".jp2", ".jpe"),
+    *(".jpeg", ".jpg", ".jxl", ".mpo", ".pbm", ".pcx", ".pfm", ".pgm", ".png", ".pnm", ".ppm"),
+    *(".qoi", ".tga", ".tif", ".tiff", ".webp"),
 )
 _SYSTEM_FOLDERS = frozenset(
     ["__macosx", "$recycle.bin", "system volume information", "@eadir", "lost+found", "__pycache__"]
@@ -139,16 +141,18 @@ def image_folder(
     classes: Iterable[str | int] | None = None,
     grey: bool = False,
     crop: bool = True,
+    value_range: Range | None = None,
+    page: int | None = None,
 ) -> ImageFolder:
     """The pictures under `directory`, labelled by the subfolder that holds them, at any depth.
 
     Classes are numbered in sorted order. If `directory` is one of sibling folders named like
     `train`, `val` and `test`, the classes of them all count, so the numbers agree even where one
     lacks a class. For any other layout, pass `classes=train.classes`. Hidden and system files, and
-    files that are not pictures, are passed over. `size`, `grey` and `crop` are `read_image`'s.
+    files that are not pictures, are passed over. The other arguments are `read_image`'s.
     """
-    root = Path(directory).expanduser()
-    as_height_and_width(size)
+    root = local_path(directory)
+    read = image_reader(size, grey=grey, crop=crop, value_range=value_range, page=page)
     if not root.is_dir():
         raise FileNotFoundError(f"There is no folder {root}.")
     found = _by_class(root)
@@ -167,7 +171,6 @@ def image_folder(
         raise ValueError(f"{root} has the classes {unknown}, which are not among {list(names)}.")
     files = tuple(path for paths in found.values() for path in paths)
     labels = np.repeat([numbers[name] for name in found], [len(p) for p in found.values()])
-    read = functools.partial(read_image, size=size, grey=grey, crop=crop)
     return ImageFolder(files, labels.astype(np.int32), names, read)
 
 

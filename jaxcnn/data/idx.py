@@ -9,6 +9,8 @@ from typing import BinaryIO
 
 import numpy as np
 
+from jaxcnn.io.paths import local_path
+
 #: The most bytes of values that one file may hold.
 MOST_BYTES = 2**32
 
@@ -18,7 +20,7 @@ _GZIP = b"\x1f\x8b"
 
 def read_idx(path: str | os.PathLike[str]) -> np.ndarray:
     """The array in an IDX file, gzipped or not. A header that does not fit it is refused."""
-    path = Path(path).expanduser()
+    path = local_path(path)
     with path.open("rb") as file:
         # Browsers unpack downloads and keep the name, so the name does not say.
         zipped = file.read(2) == _GZIP

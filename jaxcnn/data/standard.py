@@ -9,6 +9,7 @@ from jaxcnn import extras
 from jaxcnn.data.dataset import Dataset, Labelled, find_file
 from jaxcnn.data.idx import read_idx
 from jaxcnn.data.splitting import split
+from jaxcnn.io.paths import local_path
 
 DIGITS = tuple("0123456789")
 CLOTHES = (
@@ -49,12 +50,12 @@ def fashion_mnist(directory: str | os.PathLike[str] | None = None) -> Dataset:
     """
     if directory is None:
         directory = DEBIAN_FOLDER if DEBIAN_FOLDER.is_dir() else _download_fashion()
-    return _read_folder(Path(directory), CLOTHES)
+    return _read_folder(local_path(directory), CLOTHES)
 
 
 def mnist(directory: str | os.PathLike[str]) -> Dataset:
     """MNIST's four IDX files, gzipped or not, from `directory` or a folder below it."""
-    return _read_folder(Path(directory), DIGITS)
+    return _read_folder(local_path(directory), DIGITS)
 
 
 def _download_fashion() -> Path:

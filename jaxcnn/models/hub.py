@@ -16,7 +16,8 @@ import safetensors.numpy
 from jaxcnn import extras
 from jaxcnn.core.combinators import serial
 from jaxcnn.core.layer import Layer, Params, State
-from jaxcnn.data.images import upright
+from jaxcnn.data.viewing import as_shown
+from jaxcnn.io.paths import local_path
 from jaxcnn.layers.scaling import normalize, rescale
 from jaxcnn.models.convnext import convnext, convnext_atto, convnext_tiny
 from jaxcnn.models.pytorch import from_torch, split_modules
@@ -68,7 +69,7 @@ class Pretrained:
             raise TypeError(
                 f"Expected a Pillow image, but got a {type(image).__name__}. See Image.fromarray."
             )
-        image, shorter = upright(image, "RGB"), int(self.size / self.crop_share)
+        image, shorter = as_shown(image, "RGB"), int(self.size / self.crop_share)
         sides = [int(shorter * side / min(image.size)) for side in image.size]
         resized = image.resize(sides, pillow.Resampling[self.interpolation.upper()])
         left, top = (round((side - self.size) / 2) for side in sides)
@@ -130,7 +131,7 @@ def pretrained(name: str | os.PathLike[str]) -> Pretrained:
 
 
 def _fetch(name: str | os.PathLike[str], file: str) -> Path:
-    folder = Path(name).expanduser()
+    folder = local_path(name)
     if folder.is_dir() or not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)):
         if not (folder / file).is_file():
             raise FileNotFoundError(

@@ -23,43 +23,10 @@ def shades(folder, count=12):
     return jc.data.image_folder(folder, 4)
 
 
-def turned():
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    return CLEAN.transpose(Image.Transpose.ROTATE_90), {"exif": exif}
-
-
-FORMS = {
-    "grey.PNG": (Image.fromarray(GREY), {}),
-    "palette.gif": (CLEAN.quantize(4), {}),
-    "alpha.png": (Image.fromarray(np.dstack([0 * GREY] * 3 + [255 - GREY])), {}),
-    "cmyk.Tiff": (CLEAN.convert("CMYK"), {}),
-    "cmyk.JPG": (CLEAN.convert("CMYK"), {"quality": 100}),
-    "16 bits.png": (Image.fromarray(GREY.astype(np.uint16) * 257), {}),
-    "16 bits.tif": (Image.fromarray(GREY.astype(np.uint16) * 257), {}),
-    "turned.jpeg": turned(),
-    "turned.png": turned(),
-    "turned.tif": turned(),
-    "really a png.jpg": (CLEAN, {"format": "PNG"}),
-    "nested/deep/café [1] (copy).bmp": (CLEAN, {}),
-}
-
-
-@pytest.mark.parametrize("name", FORMS)
-def test_every_form_gives_the_clean_pixels(tmp_path, name):
-    put(tmp_path / "a [b]" / name, FORMS[name][0], **FORMS[name][1])
-    (pixels,), _ = jc.data.image_folder(tmp_path, (16, 32)).arrays()
-    assert pixels.dtype == np.uint8
-    assert abs(pixels - np.asarray(CLEAN, int)).max() <= (2 if name.endswith("jpeg") else 0)
-
-
-def test_sizes_are_cropped_or_stretched_to_fit(tmp_path):
-    path = put(
-        tmp_path / "wide.png",
-        Image.fromarray(np.kron([[0, 200, 200, 0]], np.ones((32, 16))).astype(np.uint8)),
-    )
-    assert jc.data.read_image(path, 32, grey=True).min() == 200
-    assert jc.data.read_image(path, 8, crop=False)[0, [0, 4], 0].tolist() == [0, 200]
+def test_any_name_and_depth_of_folder(tmp_path):
+    for name in ("a.PNG", "b.Tiff", "really a png.jpg", "nested/deep/café [1] (copy).bmp"):
+        put(tmp_path / "a [b]" / name, format="PNG")
+    assert_same(jc.data.image_folder(tmp_path, (16, 32)).arrays()[0], np.stack([CLEAN] * 4))
 
 
 def test_clutter_is_passed_over_and_order_is_sorted(tmp_path):
@@ -142,8 +109,3 @@ def test_predictions_follow_the_folder_and_no_batch_is_one_image(tmp_path):
     folder = shades(tmp_path, count=11)
     assert_same(jc.predict(jc.identity(), {}, {}, folder.stream(5)), folder.arrays()[0])
     assert [len(labels) for _, labels in folder.stream(5)] == [5, 6]
-
-
-def test_32_bit_pictures_are_refused(tmp_path):
-    with pytest.raises(ValueError, match="white level"):
-        jc.data.read_image(put(tmp_path / "a.tif", Image.fromarray(GREY.astype(np.int32))), 4)

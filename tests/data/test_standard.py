@@ -8,6 +8,7 @@ import threading
 import numpy as np
 import pooch
 import pytest
+from PIL import Image
 
 import jaxcnn as jc
 from jaxcnn.data import standard
@@ -65,6 +66,16 @@ def test_mnist_as_people_keep_it(tmp_path, options):
     write_mnist(tmp_path / "MNIST" / "raw", **options)
     assert_same(jc.data.mnist(tmp_path).test, (IMAGES, LABELS))
     assert jc.data.fashion_mnist(tmp_path).classes[9] == "Ankle boot"
+
+
+def test_every_reader_expands_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(write_mnist(tmp_path)))
+    assert_same(jc.data.mnist("~").test[1], LABELS)
+    assert jc.data.read_idx("~/t10k-labels-idx1-ubyte.gz").tolist() == LABELS.tolist()
+    (tmp_path / "pictures/a").mkdir(parents=True)
+    Image.new("L", (1, 1), 7).save(tmp_path / "pictures/a/0.png")
+    assert jc.data.read_image("~/pictures/a/0.png", 1, grey=True).item() == 7
+    assert jc.data.image_folder("~/pictures", 1).classes == ("a",)
 
 
 def test_debians_copy_comes_before_a_download(tmp_path, monkeypatch):
