@@ -12,7 +12,7 @@ MAY_IMPORT = {
     "tables": set(),
     "core": {"kernels"},
     "kernels": set(),
-    "data": {"extras", "io"},
+    "data": {"extras", "core", "io"},
     "layers": {"core", "kernels"},
     "io": {"extras", "core", "kernels", "layers"},
     "training": {"extras", "tables", "core", "kernels", "layers", "io", "inference"},
