@@ -27,6 +27,12 @@ def run(layer, x, mode=None, **params):
     return layer.apply(fresh | params, state, x, mode or jc.eval_mode())[0]
 
 
+def quickly(fn, *args):
+    """`fn(*args)`, compiled without optimisation: for a tiny program, compiling is all the cost."""
+    options = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+    return jax.device_get(jax.jit(fn, compiler_options=options)(*args))
+
+
 def jiggled(tree):
     """Weights with no zeros or ones left, which could hide a term that is missing."""
     leaves, structure = jax.tree.flatten(tree)

@@ -22,6 +22,7 @@ class Row(NamedTuple):
     output: PyTree
     params: int
     flops: int
+    #: Empty where it cannot be known, as after a layer with no `op`.
     receptive_field: tuple[int, ...]
 
 
@@ -72,7 +73,7 @@ def summary(model: Layer, x: PyTree) -> Summary:
     leaves = {path: layer for path, layer in walk(thaw(model)) if not layer.children}
     params, state = init_shapes(model, x)
     calls, output = leaf_shapes(model, x), output_shape(model, params, state, x)
-    fields = receptive_fields(model, {path: seen[0] for path, seen in calls.items()}, x)
+    fields = receptive_fields(model, calls, x)
 
     def row(path: str, layer: Layer) -> Row:
         trees = init_shapes(layer, calls[path][0][0])
