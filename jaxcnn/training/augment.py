@@ -1,22 +1,25 @@
 """Augmentations that change targets too: `(key, x, y) -> (x, y)`, for `fit(augment=...)`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxcnn.core import ops
 from jaxcnn.core.combinators import serial
+from jaxcnn.core.errors import LayerError
 from jaxcnn.core.geometry import spatial_size
 from jaxcnn.core.layer import Layer
-from jaxcnn.core.mode import fold, train_mode
-from jaxcnn.core.paths import rewrite
+from jaxcnn.core.mode import Mode, fold, train_mode
+from jaxcnn.core.paths import join
 from jaxcnn.core.settings import require_int, require_number
 from jaxcnn.core.shapes import PyTree
 from jaxcnn.kernels.dtypes import as_float
-from jaxcnn.layers import augmentation
-from jaxcnn.layers.shaping import identity
+from jaxcnn.kernels.resize import sample
+from jaxcnn.layers.augmentation import random_boxes
+from jaxcnn.training.ignored import is_ignored, mark_ignored
 from jaxcnn.training.losses import class_weights
 from jaxcnn.training.step import Augment, Batch
 
@@ -24,33 +27,57 @@ from jaxcnn.training.step import Augment, Batch
 def mixup(classes: int, alpha: ArrayLike = 0.2) -> Augment:
     """Blend each sample and its label with another's, by a share drawn from Beta(alpha, alpha).
 
-    Images come back as floats on their old scale, and labels as rows of `classes` probabilities.
+    Images come back as floats on their old scale, and labels or masks as rows of `classes`
+    probabilities. A pixel that is ignored in either mask is ignored in the blend.
     """
+    _require_mixing_settings(classes, alpha)
 
-    def blend(key: Array, x: Array, other: Array, share: Array) -> tuple[Array, Array]:
-        weight = jnp.expand_dims(share, range(1, x.ndim))
-        return (x * (1 - weight) + other * weight).astype(as_float(x).dtype), share
+    def augment(key: Array, x: Array, y: PyTree) -> Batch:
+        x = jnp.asarray(x)
+        partner, share = _draw_partners(key, len(x), alpha)
 
-    return _mixing(classes, alpha, blend)
+        def mix(target: Array) -> Array:
+            positions = x.shape[1:-1] if _is_mask(target, x) else ()
+            return _mix_labels(target, (len(x), *positions, classes), partner, share)
+
+        return _blend(x, x[partner], share).astype(as_float(x).dtype), jax.tree.map(mix, y)
+
+    return augment
 
 
 def cutmix(classes: int, alpha: ArrayLike = 1.0) -> Augment:
-    """Paste a box from another image over each image, and mix their labels by the box's area."""
+    """Paste a box from another image over each image, and mix their labels by the box's area.
 
-    def paste(key: Array, x: Array, other: Array, share: Array) -> tuple[Array, Array]:
-        box = augmentation.random_boxes(
-            key, spatial_size(x.shape, 2), jnp.sqrt(share), jnp.sqrt(share)
-        )
-        return jnp.where(box, other, x), box.mean((1, 2, 3), dtype=jnp.float32)
+    A mask gets the same box from the other's mask, and keeps its encoding.
+    """
+    _require_mixing_settings(classes, alpha)
 
-    return _mixing(classes, alpha, paste)
+    def augment(key: Array, x: Array, y: PyTree) -> Batch:
+        x = jnp.asarray(x)
+        partner, share = _draw_partners(key, len(x), alpha)
+        side = jnp.sqrt(share)
+        box = random_boxes(fold(key, "place"), spatial_size(x.shape, 2), side, side)
+
+        def paste(maps: Array) -> Array:
+            return jnp.where(box, maps[partner], maps)
+
+        def mix(target: Array) -> Array:
+            if _is_mask(target, x):
+                return _on_maps(paste, target)
+            area = box.mean((1, 2, 3), dtype=jnp.float32)
+            return _mix_labels(target, (len(x), classes), partner, area)
+
+        return paste(x), jax.tree.map(mix, y)
+
+    return augment
 
 
 def together(*layers: Layer) -> Augment:
     """Apply random layers to the images, and move their per-pixel targets with them.
 
-    Targets are never interpolated, and layers that do not move pixels leave them alone. Where
-    `padding_mode="zeros"` brings in new pixels, their targets are 0.
+    Targets are never interpolated, and layers that do not move pixels leave them alone. Pixels
+    from outside the image are marked, so that losses and metrics ignore them. A layer of your own
+    must say which sort it is: `op=jc.ops.MovesPixels()` or `op=jc.ops.Augmentation()`.
 
     Example:
         >>> flip = jc.augment.together(jc.random_flip(probability=1.0))
@@ -58,25 +85,23 @@ def together(*layers: Layer) -> Augment:
         >>> mask.tolist()
         [[[1, 0]]]
     """
-
-    def for_targets(path: str, layer: Layer) -> Layer:
-        if layer.kind == "random_affine":
-            return augmentation.random_affine(**{**layer.settings, "method": "nearest"})
-        return layer if layer.children or layer.kind in augmentation.MOVERS else identity()
-
     on_images = serial(*layers)
-    on_targets = rewrite(on_images, for_targets)
 
     def augment(key: Array, x: Array, y: PyTree) -> Batch:
+        mode = train_mode(key)
+
+        def follow(maps: Array) -> Array:
+            for layer, layer_mode, fills in _moves(on_images, "", mode):
+                maps = _move_targets(maps, layer, layer_mode, fills)
+            return maps
+
         def move(target: Array) -> Array:
             if target.ndim == 1:
                 return target
-            if target.shape[1:3] != x.shape[1:3]:
-                raise ValueError(f"Targets {target.shape} do not match the pixels of {x.shape}.")
-            maps = target[..., None] if target.ndim == 3 else target
-            return on_targets.apply({}, {}, maps, train_mode(key))[0].reshape(target.shape)
+            _require_pixels_match(target, x)
+            return _on_maps(follow, target)
 
-        return on_images.apply({}, {}, x, train_mode(key))[0], jax.tree.map(move, y)
+        return on_images.apply({}, {}, x, mode)[0], jax.tree.map(move, y)
 
     return augment
 
@@ -92,21 +117,94 @@ def chain(*augments: Augment) -> Augment:
     return augment
 
 
-def _mixing(
-    classes: int, alpha: ArrayLike, mix: Callable[[Array, Array, Array, Array], tuple[Array, Array]]
-) -> Augment:
+def _require_mixing_settings(classes: int, alpha: ArrayLike) -> None:
     require_int("classes", classes, 2)
     require_number("alpha", alpha, 0)
 
-    def augment(key: Array, x: Array, y: Array) -> Batch:
-        x, count = jnp.asarray(x), len(x)
-        rows = class_weights(jax.ShapeDtypeStruct((count, classes), jnp.float32), y)
-        # As alpha nears 0 so does the mixing, but Beta(0, 0) itself is undefined.
-        safe = jnp.maximum(alpha, 1e-6)
-        share = jax.random.beta(fold(key, "share"), safe, safe, (count,), jnp.float32)
-        share = jnp.where(jnp.asarray(alpha) > 0, share, 0)
-        partner = jax.random.permutation(fold(key, "partner"), count)
-        mixed, share = mix(fold(key, "place"), x, x[partner], share)
-        return mixed, rows + share[:, None] * (rows[partner] - rows)
 
-    return augment
+def _draw_partners(key: Array, count: int, alpha: ArrayLike) -> tuple[Array, Array]:
+    """For each sample, the index of another, and the share that that one gets."""
+    # As alpha nears 0 so does the mixing, but Beta(0, 0) itself is undefined.
+    safe = jnp.maximum(alpha, 1e-6)
+    share = jax.random.beta(fold(key, "share"), safe, safe, (count,), jnp.float32)
+    partner = jax.random.permutation(fold(key, "partner"), count)
+    return partner, jnp.where(jnp.asarray(alpha) > 0, share, 0)
+
+
+def _blend(first: Array, second: Array, share: Array) -> Array:
+    weight = jnp.expand_dims(share, range(1, first.ndim))
+    return first * (1 - weight) + second * weight
+
+
+def _mix_labels(labels: Array, shape: tuple[int, ...], partner: Array, share: Array) -> Array:
+    """Rows of probabilities, of `shape`, that blend each sample's labels with its partner's."""
+    rows = class_weights(jax.ShapeDtypeStruct(shape, jnp.float32), labels)
+    ignored = is_ignored(jnp.asarray(labels)).reshape(*shape[:-1], -1).any(-1, keepdims=True)
+    return mark_ignored(_blend(rows, rows[partner], share), ignored | ignored[partner])
+
+
+def _is_mask(target: Array, x: Array) -> bool:
+    """Whether `target` is per pixel, rather than a class number or a row for each sample."""
+    if target.ndim < 3:
+        return False
+    _require_pixels_match(target, x)
+    return True
+
+
+def _require_pixels_match(target: Array, x: Array) -> None:
+    if target.shape[: x.ndim - 1] != x.shape[:-1] or target.ndim > x.ndim:
+        raise ValueError(f"Targets {target.shape} do not match the pixels of {x.shape}.")
+
+
+def _on_maps(fn: Callable[[Array], Array], mask: Array) -> Array:
+    """`fn`, which takes `(N, height, width, channels)`, on a mask that may have no channel axis."""
+    mask = jnp.asarray(mask)
+    return fn(mask[..., None])[..., 0] if mask.ndim == 3 else fn(mask)
+
+
+def _moves(layer: Layer, path: str, mode: Mode) -> Iterator[tuple[Layer, Mode, bool]]:
+    """Each layer that moves pixels, the mode that it gets, and whether it brings in new ones."""
+    match layer.op:
+        case ops.Serial():
+            for name, child in layer.children.items():
+                yield from _moves(child, join(path, name), mode.fold(name))
+        case ops.Remat() if layer.wrapped:
+            yield from _moves(layer.wrapped, path, mode)
+        case ops.MovesPixels(fills):
+            yield layer, mode, fills
+        case ops.Pad(mode=padding_mode):
+            yield layer, mode, padding_mode == "zeros"
+        case ops.Upsample():
+            yield layer, mode, False
+        case _ if not _leaves_pixels_in_place(layer):
+            raise LayerError(
+                "may move pixels in a way that targets cannot follow. If it is your own layer, "
+                "give it op=jc.ops.MovesPixels(), or op=jc.ops.Augmentation() if it moves none.",
+                layer.kind,
+                path,
+            )
+
+
+def _leaves_pixels_in_place(layer: Layer) -> bool:
+    match layer.core.op:
+        case ops.Serial() | ops.Residual() | ops.Parallel():
+            return all(map(_leaves_pixels_in_place, layer.children.values()))
+        case ops.Windowed(window):
+            return window.padding is None and max(window.stride) == 1
+        case ops.MovesPixels():
+            return False
+    return isinstance(layer.core.op, ops.Pointwise)
+
+
+def _move_targets(maps: Array, layer: Layer, mode: Mode, fills: bool) -> Array:
+    """`maps`, with each pixel from the one nearest to where `layer` takes the image's."""
+    # The layer moves a picture of coordinates, since it may interpolate and targets must not be.
+    rows, columns = jnp.indices(maps.shape[1:3], jnp.float32)
+    picture = jnp.stack([rows, columns, jnp.ones_like(rows)], -1)
+    moved, _ = layer.apply({}, {}, jnp.broadcast_to(picture, (len(maps), *picture.shape)), mode)
+    # At the border they are blended with the zeros outside, to the share that the ones show.
+    rows, columns, inside = jnp.unstack(moved, axis=-1)
+    outside = inside <= 0.5
+    inside = jnp.where(outside, 1, inside)
+    maps = sample(maps, rows / inside, columns / inside, linear=False)
+    return mark_ignored(maps, outside[..., None]) if fills else maps

@@ -1,9 +1,11 @@
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import jaxcnn as jc
-from tests.helpers import KEY, assert_close, assert_same, blobs, linear_model
+from jaxcnn.training.ignored import is_ignored
+from tests.helpers import KEY, assert_close, assert_same, blobs, linear_model, quickly
 
 LABELS = np.arange(40) % 2
 #: Each image is as bright as its label, so any mixture must be too.
@@ -33,19 +35,87 @@ def test_a_chain_trains():
     assert run.history["val_accuracy"][-1] == 1
 
 
-def test_masks_move_with_their_images_and_are_never_blended():
-    masks = np.random.default_rng(0).choice([0, 7], (9, 12, 12)).astype(np.int32)
-    images = masks[..., None].astype(np.float32)
-    moves = jc.random_flip(), jc.random_crop(2), jc.random_affine(rotate=40, method="nearest")
-    x, y = jc.augment.together(*moves)(KEY, images, {"mask": masks, "label": LABELS[:9]})
-    assert_close(x[..., 0], y["mask"], 0)
-    assert (y["mask"] != masks).any()
-    assert_same(y["label"], LABELS[:9])
+#: Classes 1 and 2 only, so that a 0 can only have come from outside.
+MASKS = np.random.default_rng(0).integers(1, 3, (6, 12, 12), dtype=np.int32)
+PAINTED = MASKS[..., None].astype(np.float32)
+ENCODINGS = {
+    "int32": lambda masks: masks,
+    "uint8": lambda masks: masks.astype(np.uint8),
+    "channel": lambda masks: masks[..., None],
+    "bool": lambda masks: masks == 1,
+    "float": lambda masks: masks.astype(np.float32) / 4,
+    "one-hot": lambda masks: np.eye(3, dtype=np.float32)[masks],
+    "one-hot uint8": lambda masks: np.eye(3, dtype=np.uint8)[masks],
+}
+ENCODED = {name: encode(MASKS) for name, encode in ENCODINGS.items()}
 
-    smooth = jc.augment.together(*moves[:2], jc.random_affine(rotate=40), jc.random_erase(1.0))
-    blended, same = smooth(KEY, images, masks)
-    assert_same(same, y["mask"])
-    assert len(np.unique(blended)) > 2
+
+def own_layer(fn, op=None):
+    return jc.Layer(lambda key, x: ({}, {}), lambda p, s, x, mode: (fn(x), {}), op=op)
+
+
+def test_masks_move_with_their_images_and_outside_is_ignored_in_any_encoding():
+    turn = jc.remat(jc.serial(jc.random_affine(rotate=40, method="nearest")))
+    moves = jc.augment.together(jc.random_flip(), jc.random_crop(2), turn, jc.pad(1))
+    x, y = quickly(moves, KEY, PAINTED, ENCODED | {"label": LABELS[:6]})
+    shown = x[..., 0].astype(np.int32)
+    outside = shown == 0
+    assert 0 < outside[:, 1:-1, 1:-1].mean() < 0.5
+    assert_same(y["label"], LABELS[:6].astype(np.int32))
+    for name, encode in ENCODINGS.items():
+        assert is_ignored(y[name][outside]).all(), name
+        np.testing.assert_array_equal(y[name][~outside], encode(shown)[~outside], name)
+
+
+def test_masks_are_never_blended():
+    def moved(method, *more):
+        turn = jc.random_affine(rotate=40, method=method)
+        return quickly(jc.augment.together(turn, *more), KEY, PAINTED, MASKS)
+
+    (_, nearest), (blended, y) = moved("nearest"), moved("linear", jc.random_erase(1.0))
+    kept = ~is_ignored(y)
+    assert len(np.unique(blended)) > 3
+    assert_same(y[kept], nearest[kept])
+    assert 0.99 < kept.sum() / (~is_ignored(nearest)).sum() <= 1
+
+
+def test_masks_keep_their_dtype_where_nothing_comes_from_outside():
+    crop = jc.random_crop(2, padding_mode="reflect")
+    moves = jc.augment.together(jc.random_flip(), crop, jc.upsample(2), jc.residual(jc.relu()))
+    x, y = quickly(moves, KEY, PAINTED, ENCODED["uint8"])
+    assert_same(y, x[..., 0].astype(np.uint8) // 2)
+
+
+def test_own_layers_say_whether_they_move_pixels():
+    def turn(x):
+        return jnp.rot90(x, 1, (1, 2))
+
+    brighten = own_layer(lambda x: x + 1, jc.ops.Augmentation())
+    x, y = jc.augment.together(own_layer(turn, jc.ops.MovesPixels()), brighten)(KEY, PAINTED, MASKS)
+    assert_same((x, y), (turn(PAINTED) + 1, turn(MASKS)))
+    for unknown in (own_layer(turn), jc.residual(jc.random_flip()), jc.max_pool(2)):
+        with pytest.raises(jc.LayerError, match=r"'layer_0|residual_0|max_pool_0'.*MovesPixels"):
+            jc.augment.together(unknown)(KEY, PAINTED, MASKS)
+    assert_same(jc.augment.together(own_layer(turn))(KEY, PAINTED, LABELS[:6])[0], turn(PAINTED))
+
+
+def test_cutmix_pastes_the_same_box_into_masks():
+    x, y = quickly(jc.augment.cutmix(3), KEY, PAINTED, ENCODED)
+    shown = x[..., 0].astype(np.int32)
+    assert (shown != MASKS).any()
+    assert_same(y, {name: encode(shown) for name, encode in ENCODINGS.items()})
+    with pytest.raises(ValueError, match="do not match the pixels"):
+        jc.augment.cutmix(3)(KEY, PAINTED, MASKS[:, ::2, ::2])
+
+
+def test_mixup_blends_masks_and_keeps_ignored_pixels_out():
+    both = jc.augment.chain(jc.augment.together(jc.random_crop(2)), jc.augment.mixup(3, 1.0))
+    x, y = quickly(both, KEY, PAINTED, {name: ENCODED[name] for name in ("int32", "one-hot")})
+    assert_same(y["int32"], y["one-hot"])
+    kept = ~is_ignored(y["int32"]).any(-1)
+    assert 0.5 < kept.mean() < 1
+    assert len(np.unique(y["int32"][kept])) > 4
+    assert_close(y["int32"][kept] @ np.arange(3), x[kept][:, 0])
 
 
 def test_an_augmentation_may_make_the_labels_but_not_hide_bad_ones():
