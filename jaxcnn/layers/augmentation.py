@@ -117,7 +117,7 @@ def random_erase(
         side, stretch = jnp.sqrt(most * (0.53 + 0.47 * size)), 3 ** (aspect / 2)
         box = random_boxes(fold(key, "place"), x.shape[1:3], side * stretch, side / stretch)
         spared = keep_mask(key, probability, (x.shape[0], 1, 1, 1))
-        return jnp.where(box & ~spared, jnp.asarray(value).astype(x.dtype), x)
+        return jnp.where(box & ~spared, _like(jnp.asarray(value, float), x), x)
 
     return _on_images(ops.Augmentation(), erase)
 
@@ -128,10 +128,14 @@ def color_jitter(
     contrast: ArrayLike = 0.0,
     saturation: ArrayLike = 0.0,
     hue: ArrayLike = 0.0,
+    *,
+    white: ArrayLike | None = None,
 ) -> Layer:
     """Change brightness, contrast and saturation by up to those shares, and hue by `hue` turns.
 
-    Images are grey or RGB, on any scale that has black at zero, so it belongs before `normalize`.
+    Images are grey or RGB with black at zero, so it belongs before `normalize`. The result is
+    clipped at black and at `white`, which by default is the largest uint8 or uint16. For other
+    dtypes it is whichever of 1, 255 and 65535 fits the image's values.
     """
     for name, value in (
         ("brightness", brightness),
@@ -140,13 +144,14 @@ def color_jitter(
     ):
         require_number(name, value, 0, 1)
     require_number("hue", hue, 0, 0.5)
+    if white is not None:
+        require_number("white", white, 0, above=True)
 
     def jitter(key: Array, x: Array) -> Array:
         if x.shape[-1] not in (1, 3):
             raise LayerError(f"needs 1 or 3 channels, but got input {x.shape}.")
         draws = _symmetric(key, 4, x.shape[0])
-        y = widen(as_float(x))
-        luma = y
+        y = luma = widen(as_float(x))
         if x.shape[-1] == 3:
             luma, first, second = _mix_channels(_TO_YIQ, jnp.split(y, 3, -1))
             gain, angle = 1 + draws[2] * saturation, 2 * np.pi * draws[3] * hue
@@ -154,9 +159,9 @@ def color_jitter(
             turned = [luma, cos * first - sin * second, sin * first + cos * second]
             y = jnp.concatenate(_mix_channels(np.linalg.inv(_TO_YIQ), turned), -1)
         mean = luma.mean((1, 2, 3), keepdims=True)
-        return _like(
-            (mean + (y - mean) * (1 + draws[1] * contrast)) * (1 + draws[0] * brightness), x
-        )
+        y = mean + (y - mean) * (1 + draws[1] * contrast)
+        y = y * (1 + draws[0] * brightness)
+        return _like(jnp.clip(y, *_black_and_white(x, white)), x)
 
     return _on_images(ops.Augmentation(), jitter)
 
@@ -171,6 +176,20 @@ def random_boxes(key: Array, size: tuple[int, ...], heights: Array, widths: Arra
         offset = jnp.arange(length, dtype=jnp.float32)[None] - start
         inside.append((offset >= 0) & (offset < extent))
     return inside[0][:, :, None, None] & inside[1][:, None, :, None]
+
+
+def _black_and_white(x: Array, white: ArrayLike | None) -> tuple[ArrayLike, ArrayLike]:
+    """The range of each image's scale, stretched to take in any of its values that lie outside."""
+    if white is None and x.dtype in (jnp.uint8, jnp.uint16):
+        return 0, jnp.iinfo(x.dtype).max
+    values = widen(as_float(x))
+    darkest = values.min((1, 2, 3), keepdims=True)
+    brightest = values.max((1, 2, 3), keepdims=True)
+    if white is None:
+        # Noise or interpolation may overshoot a scale, while an image under twice the next smaller
+        # scale's white is all but black.
+        white = jnp.where(brightest < 2, 1.0, jnp.where(brightest < 2 * 255, 255.0, 65535.0))
+    return jnp.minimum(darkest, 0), jnp.maximum(brightest, white)
 
 
 def _on_images(op: ops.Augmentation, fn: Callable[[Array, Array], Array]) -> Layer:
@@ -189,6 +208,9 @@ def _mix_channels(matrix: np.ndarray, channels: list[Array]) -> list[Array]:
 
 
 def _like(y: Array, x: Array) -> Array:
+    """`y` as the nearest values that `x`'s dtype holds."""
+    if x.dtype == bool:
+        return y.astype(jnp.float32) > 0.5
     if jnp.issubdtype(x.dtype, jnp.integer) and y.dtype != x.dtype:
         y = jnp.clip(jnp.round(y), jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max)
     return y.astype(x.dtype)

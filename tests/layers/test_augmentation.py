@@ -6,7 +6,7 @@ import pytest
 
 import jaxcnn as jc
 from jaxcnn.kernels.resize import sample
-from tests.helpers import KEY, assert_close, assert_same, run
+from tests.helpers import KEY, assert_close, assert_same, normal, run
 
 TRAIN = jc.train_mode(KEY)
 IMAGE = np.random.default_rng(0).integers(1, 256, (7, 9, 3), dtype=np.uint8)
@@ -94,6 +94,24 @@ def test_erasing_fills_one_box_in_about_half():
     assert (areas == erased.any(1).sum(1) * erased.any(2).sum(1)).all()
     assert 80 < (areas > 0).sum() < 120
     assert 0.28 < areas.max() / 900 < 0.36
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white"), [("f4", 1), ("f4", 255), ("f4", 65535), ("i4", 255), ("u2", 65535)]
+)
+def test_jitter_gives_the_same_picture_on_any_scale(dtype, white):
+    jitter = jc.color_jitter(0.8, 0.8, 0.8, 0.3)
+    expected = run(jitter, COPIES, TRAIN)
+    assert {0, 255} <= set(np.unique(expected))
+    got = run(jitter, (COPIES * np.float64(white) / 255).astype(dtype), TRAIN)
+    assert abs(np.float64(got) * 255 / white - np.float64(expected)).max() <= 1
+
+
+def test_jitter_takes_a_white_level_and_cuts_off_no_value_of_the_input():
+    x = np.full((200, 1, 1, 1), 4000, np.uint16)
+    assert run(jc.color_jitter(0.5, white=4095), x, TRAIN).max() == 4095
+    x = normal(4, 3, 3, 3)
+    assert_close(run(jc.color_jitter(), x, TRAIN), x)
 
 
 def test_jitter_changes_only_what_it_names():
