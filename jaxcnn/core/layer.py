@@ -16,6 +16,7 @@ from jaxcnn.core.mode import Mode, as_key, eval_mode
 from jaxcnn.core.ops import Op
 from jaxcnn.core.printing import format_call, format_value
 from jaxcnn.core.shapes import PyTree, abstract, describe
+from jaxcnn.core.state import settle_dtypes
 
 Params = dict[str, Any]
 State = dict[str, Any]
@@ -237,7 +238,10 @@ def _checked_init(unchecked: Init, layer: Layer) -> Init:
                     f"init must give params and state as dicts of arrays, such as "
                     f"{{'scale': array}}, with no '/' in a name, but gave {describe(result):.200}."
                 )
-        return result
+        params, state = result
+        if layer.rebuild is None:  # A container's children have settled their own.
+            state = settle_dtypes(layer.apply, params, state, abstract(x))
+        return params, state
 
     return init
 
