@@ -1,15 +1,19 @@
 """Layers as the code that would build them."""
 
+import collections
 import functools
 import inspect
+import itertools
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 _WIDTH = 88
+#: From this many digits on, a float is printed in full.
+_FLOAT_DIGITS = 16
 
 
 def format_call(name: str, arguments: list[str]) -> str:
@@ -34,10 +38,36 @@ def format_arguments(signature: inspect.Signature, settings: Mapping[str, Any]) 
 
 
 def format_setting(value: Any) -> str:
-    """A value for a table or a label: short, and on one line."""
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    return value if isinstance(value, str) else " ".join(format_value(value).split())[:40]
+    """A value in full, on one line."""
+    return value if isinstance(value, str) else " ".join(format_value(value).split())
+
+
+def format_settings(values: Sequence[Any]) -> list[str]:
+    """Labels for the values of one setting: short, but different wherever the values are."""
+    # Functions can differ and yet have one name, so they are told apart by identity.
+    keys = [(type(v), format_setting(v), id(v) if callable(v) else 0) for v in values]
+    distinct = dict(zip(keys, values, strict=True))
+    in_full = {format_setting(value) for value in values}
+    for digits in itertools.count(4):
+        labels = {key: _shortened(value, digits) for key, value in distinct.items()}
+        if len(set(labels.values())) >= len(in_full):
+            break
+    seen: collections.Counter[str] = collections.Counter()
+    for key, label in labels.items():
+        seen[label] += 1
+        if seen[label] > 1:
+            labels[key] = f"{label} #{seen[label]}"
+    return [labels[key] for key in keys]
+
+
+def _shortened(value: Any, digits: int) -> str:
+    """A float to that many digits, or other text to ten times as many characters."""
+    text = format_setting(value)
+    if isinstance(value, float | np.floating) and digits < _FLOAT_DIGITS:
+        rounded = f"{value:.{digits}g}"
+        # 0.999999 is not 1.
+        return text if float(rounded).is_integer() and not float(value).is_integer() else rounded
+    return text if len(text) <= 10 * digits else f"{text[: 10 * digits]}…"
 
 
 def format_value(value: Any) -> str:

@@ -8,6 +8,7 @@ import pytest
 from jax.example_libraries import stax
 
 import jaxcnn as jc
+from jaxcnn.core.printing import format_setting, format_settings
 from tests.helpers import KEY, assert_same, blobs, normal, run, small_model
 
 X = normal(2, 3)
@@ -121,6 +122,36 @@ def test_a_model_prints_as_its_code():
     assert repr(again) == repr(model)
     assert_same(run(again, x), run(model, x))
     assert repr(jc.serial(jc.conv(8, 3), jc.dropout(0.5))) == "serial(conv(8, 3), dropout(0.5))"
+
+
+def test_different_settings_print_differently():
+    close = [0.99999, 0.999999, 1.0, 1, 0.1 + 0.2, 0.3, np.float32(0.3), (8,) * 30, (8,) * 31]
+    assert len(set(map(format_setting, close))) == len(close)
+    assert len(set(format_settings([*close, "1"]))) == len(close) + 1
+    assert format_settings([0.99999, 0.999999, 1 / 3, 1 / 3]) == [
+        "0.99999",
+        "0.999999",
+        "0.3333",
+        "0.3333",
+    ]
+    first, second = jax.nn.initializers.he_normal(), jax.nn.initializers.lecun_normal()
+    labels = format_settings([first, second, first])
+    assert labels[0] == labels[2] != labels[1]
+
+
+@pytest.mark.parametrize("zero", [0, np.int32(0), np.zeros((), np.int32)])
+def test_state_that_starts_as_an_integer_takes_the_dtype_that_training_gives_it(zero):
+    def apply(params, state, x, mode):
+        if not mode.training:
+            return x, state
+        return x, {"mean": 0.5 * state["mean"] + 0.5 * x.mean(), "calls": state["calls"] + 1}
+
+    model = jc.serial(jc.Layer(lambda key, x: ({}, {"mean": zero, "calls": zero}), apply))
+    _, state = model.init(KEY, X.astype(jnp.bfloat16))
+    dtypes = {name: jnp.result_type(leaf) for name, leaf in state["layer_0"].items()}
+    assert dtypes == {"mean": jnp.float32, "calls": jnp.int32}
+    trained = model.apply(*model.init(KEY, X), jnp.ones((2, 3)), jc.train_mode())[1]
+    assert jc.transfer(model, KEY, X, {}, trained)[1] == {"layer_0": {"mean": 0.5, "calls": 1}}
 
 
 def test_stateless():
