@@ -101,8 +101,8 @@ def _arguments(children: Mapping[str, Layer], settings: Mapping[str, Any]) -> li
         positional = positional and name == expected
         if positional:
             arguments.append(repr(child))
+        elif name.isidentifier():
+            arguments.append(f"{name}={child}")
         else:
-            arguments.append(
-                f"{name}={child}" if name.isidentifier() else f"**{{{name!r}: {child}}}"
-            )
+            arguments.append(f"**{{{name!r}: {child}}}")
     return arguments + [f"{name}={format_value(value)}" for name, value in settings.items()]

@@ -183,8 +183,9 @@ def _differences(needed: Mapping[str, Sketch], given: Mapping[str, Any]) -> str:
         elif not _fits(shape, jnp.shape(given[path])):
             problems.append(f"{path} has shape {jnp.shape(given[path])}, not {shape}")
     problems += [f"{path} is left over" for path in given if path not in needed]
-    more = [f"and {len(problems) - 4} more"] if len(problems) > 4 else []
-    return "; ".join(problems[:4] + more) + "." if problems else ""
+    if len(problems) > 4:
+        problems[4:] = [f"and {len(problems) - 4} more"]
+    return "; ".join(problems) + "." if problems else ""
 
 
 def _fits(sketch: Sketch, shape: tuple[int, ...]) -> bool:

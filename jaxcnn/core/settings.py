@@ -33,9 +33,12 @@ def require_number(
         number = float(value)
         if math.isfinite(number) and low <= number <= high and not (above and number == low):
             return
-    bounds = [f"{'above' if above else 'at least'} {low}"] * math.isfinite(low)
-    bounds += [f"at most {high}"] * math.isfinite(high)
-    needed = " ".join(filter(None, ["a finite number", " and ".join(bounds)]))
+    bounds = []
+    if math.isfinite(low):
+        bounds.append(f"above {low}" if above else f"at least {low}")
+    if math.isfinite(high):
+        bounds.append(f"at most {high}")
+    needed = f"a finite number {' and '.join(bounds)}".rstrip()
     raise LayerError(f"{name} must be {needed}, but got {value!r}.")
 
 
