@@ -33,6 +33,8 @@ def _text(value: Any) -> str | None:
         return repr(value)
     if isinstance(value, np.number | np.bool_ | jax.Array):
         return array_digest(value)
+    if inspect.isclass(value) and issubclass(value, np.number | np.bool_):
+        return repr(np.dtype(value))
     if isinstance(value, Layer):
         return value.fingerprint
     if type(value) is tuple:

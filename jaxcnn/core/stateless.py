@@ -7,7 +7,7 @@ import jax
 from jax import Array
 
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.layer import Layer, Params, as_layer
+from jaxcnn.core.layer import Layer, Params, afresh, as_layer
 from jaxcnn.core.mode import Mode, eval_mode, train_mode
 from jaxcnn.core.paths import flatten_paths
 from jaxcnn.core.shapes import PyTree
@@ -43,7 +43,7 @@ def stateless(model: Layer) -> Stateless:
     def apply(params: Params, x: PyTree, mode: Mode | None = None) -> PyTree:
         if mode is None:
             # Only a random layer would tell the modes apart, and it fails here for want of a key.
-            jax.eval_shape(model.apply, params, {}, x, train_mode())
+            jax.eval_shape(afresh(model.apply), params, {}, x, train_mode())
         return model.apply(params, {}, x, eval_mode() if mode is None else mode)[0]
 
     return Stateless(init, apply)

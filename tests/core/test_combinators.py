@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import numpy as np
 import optax
@@ -52,14 +54,37 @@ def test_merges_never_broadcast_by_accident(layer):
         jc.serial(block=layer).init(KEY, X)
 
 
-def test_pooling_ahead_of_relu_changes_no_value_or_gradient():
-    x, pool = np.round(normal(3, 6, 6, 2)), jc.max_pool(3, stride=2, padding=1)
+POOL = jc.max_pool(3, stride=2, padding=1)
 
-    def both(*layers):
-        return jax.value_and_grad(lambda x: (run(jc.serial(*layers), x) ** 2 + 1).prod(-1).sum())(x)
+
+def test_pooling_ahead_of_relu_changes_no_value_or_gradient():
+    x = np.round(normal(3, 6, 6, 2))
+
+    def both(model):
+        gradient = jax.value_and_grad(lambda x: (run(model, x) ** 2 + 1).prod(-1).sum())
+        return jax.jit(gradient)(x)
 
     for activation in (jc.relu(), jc.gelu()):
-        assert_same(both(activation, pool), both(activation, jc.identity(), pool))
+        as_written = jc.serial(jc.Layer(*activation), jc.Layer(*POOL))
+        assert_close(both(jc.serial(activation, POOL)), both(as_written), 1e-6)
+
+
+def test_only_a_relu_moves_behind_only_a_max_pool():
+    def size_seen(op, pool):
+        sizes = []
+
+        def relu(x):
+            sizes.append(x.shape[1])
+            return jax.nn.relu(x)
+
+        spy = dataclasses.replace(jc.elementwise(relu, op=op), kind="relu")
+        jax.eval_shape(jc.serial(spy, pool).apply, {}, {}, normal(1, 6, 6, 1), TRAIN)
+        return sizes.pop()
+
+    relu = jc.ops.Activation("relu")
+    assert size_seen(relu, POOL) == size_seen(relu, dataclasses.replace(POOL, kind="mine")) == 3
+    assert size_seen(None, POOL) == size_seen(jc.ops.Activation("gelu"), POOL) == 6
+    assert size_seen(relu, jc.Layer(*jc.avg_pool(2), kind="max_pool")) == 6
 
 
 @pytest.mark.parametrize("wrap", [jc.remat, jc.frozen])
@@ -141,6 +166,15 @@ def test_transfer_initialises_only_what_is_fresh():
     for message, (model, fresh) in cases.items():
         with pytest.raises(jc.LayerError, match=message):
             jc.transfer(model, KEY, X, params, state, fresh)
+
+
+def test_remat_and_shapes_follow_what_a_users_function_reads_now():
+    inner = jc.elementwise(lambda x: x[:, :width])
+    model = jc.serial(jc.remat(inner), jc.dense(1))
+    for width in (1, 2):
+        assert run(jc.remat(inner), X).shape == (2, width)
+        assert jc.summary(model, X).total_params == width + 1
+        assert run(model, X).shape == (2, 1)
 
 
 def test_remat_stores_less_for_the_backward_pass():
