@@ -1,11 +1,13 @@
 """A loss with its metrics, and the rule that each gives one value per sample."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -13,6 +15,10 @@ from jaxcnn.core.printing import format_value
 from jaxcnn.core.shapes import PyTree, describe
 from jaxcnn.kernels.dtypes import widen
 from jaxcnn.training import losses
+from jaxcnn.training.broadcasts import refuse_broadcasts
+from jaxcnn.training.ignored import find_ignored_pixels, is_ignored, replace_ignored_pixels
+from jaxcnn.training.labels import as_probabilities
+from jaxcnn.training.losses import Totals
 
 Score = Callable[[PyTree, PyTree], Array]
 Metrics = Mapping[str, Score] | Iterable[Score]
@@ -27,36 +33,22 @@ SIGMOID_LOSSES = (losses.binary_cross_entropy, optax.sigmoid_binary_cross_entrop
 
 @dataclass(frozen=True)
 class Objective:
-    """The loss and the metrics, by name. Equal objectives share compiled programs."""
+    """The loss and the metrics, by name."""
 
     scores: tuple[tuple[str, Score], ...]
 
     @classmethod
     def of(cls, loss: Score, metrics: Metrics) -> "Objective":
-        if isinstance(metrics, str) or not isinstance(metrics, Iterable):
-            metrics = [metrics]
-        if isinstance(metrics, Mapping):
-            extra = list(metrics.items())
-        else:
-            extra = [(getattr(bare(fn), "__name__", "metric"), fn) for fn in metrics]
-        for name, fn in [("loss", loss), *extra]:
-            if not callable(fn):
-                raise TypeError(
-                    f"The {name} must be a function of (outputs, targets), such as those in "
-                    f"jc.losses, but got {format_value(fn):.60}."
-                )
-        names = ["loss", *(name for name, _ in extra)]
-        if len(set(names)) < len(names) or any(name.startswith("val_") for name in names):
-            raise ValueError(
-                f"Metrics need names of their own, not 'loss' or 'val_…', but got {names[1:]}. "
-                f"Name them in a dict."
-            )
+        named = _name_metrics(metrics)
+        _check_scores(loss, named)
         scores = {"loss": loss}
         if bare(loss) in SOFTMAX_LOSSES:
             scores["accuracy"] = losses.accuracy
         if bare(loss) in SIGMOID_LOSSES:
             scores["accuracy"] = losses.binary_accuracy
-        return cls(tuple((scores | dict(extra)).items()))
+        scores |= dict(named)
+        ignore = ignored_label(loss)
+        return cls(tuple((name, _adapted(fn, ignore)) for name, fn in scores.items()))
 
     @property
     def loss(self) -> Score:
@@ -66,10 +58,67 @@ class Objective:
     def names(self) -> list[str]:
         return [name for name, _ in self.scores]
 
-    def measure(self, outputs: PyTree, targets: PyTree) -> dict[str, Array]:
-        """Each score for each sample."""
+    @property
+    def is_built_in(self) -> bool:
+        """Whether all its functions are ours, whose `totals` depend on their own sample alone."""
+        return all(_is_built_in(fn) for _, fn in self.scores)
+
+    @property
+    def identity(self) -> Hashable | None:
+        """A value that decides all that it computes, or `None` if only a trace could tell."""
+        settings = [_settings(fn) for _, fn in self.scores]
+        leaves, structure = jax.tree.flatten(settings)
+        if not self.is_built_in or any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return None
+        values = [(type(leaf), np.asarray(leaf)) for leaf in leaves]
+        contents = tuple((kind, a.dtype, a.shape, a.tobytes()) for kind, a in values)
+        return tuple((name, bare(fn)) for name, fn in self.scores), structure, contents
+
+    def measure(
+        self, outputs: PyTree, targets: PyTree, before_augment: PyTree = None
+    ) -> dict[str, Array]:
+        """For each score, a value per sample, whose mean is the batch's score.
+
+        `before_augment` has the targets as they were, if an augmentation may have marked some.
+        """
+        totals = self._totals(outputs, targets, before_augment)
+        return {name: total.per_sample() for name, total in totals.items()}
+
+    def totals(self, outputs: PyTree, targets: PyTree) -> dict[str, Totals]:
+        """Each score in a form that adds up over batches. Outputs past the targets are padding."""
+        padded, count = _count_samples(outputs, targets), _count_samples(targets, outputs)
+        if padded > count:
+            outputs = jax.tree.map(lambda y: y[:count] if y.shape[:1] == (padded,) else y, outputs)
+        return self._totals(outputs, targets, None)
+
+    def _totals(
+        self, outputs: PyTree, targets: PyTree, before_augment: PyTree
+    ) -> dict[str, Totals]:
         outputs = jax.tree.map(lambda y: widen(y) if y.dtype.kind in "fV" else y, outputs)
-        return {name: _per_sample(name, fn, outputs, targets) for name, fn in self.scores}
+        unmarked = functools.cache(lambda: self._unmarked(outputs, targets, before_augment))
+        totals = {}
+        for name, fn in self.scores:
+            if _is_built_in(fn):
+                totals[name] = losses.TOTALS[bare(fn)](outputs, targets, **_settings(fn))
+            else:
+                totals[name] = _users_totals(name, fn, *unmarked())
+        return totals
+
+    def _unmarked(
+        self, outputs: PyTree, targets: PyTree, before_augment: PyTree
+    ) -> tuple[PyTree, PyTree, Array]:
+        """Outputs and targets for a user's function, and which samples or pixels count."""
+        kept = jnp.ones(_count_samples(targets, outputs), bool)
+        ignore = ignored_label(self.loss)
+        marked = None if before_augment is None else find_ignored_pixels(targets)
+        if ignore is not None:
+            kept = (as_probabilities(outputs, targets, ignore) != 0).any(-1)
+        elif marked is not None:
+            kept = ~marked
+        if marked is not None:
+            outputs, targets = replace_ignored_pixels((outputs, targets), marked)
+            targets = _as_before(targets, before_augment)
+        return outputs, targets, kept
 
 
 def bare(fn: Score) -> Score:
@@ -77,33 +126,79 @@ def bare(fn: Score) -> Score:
     return fn.func if isinstance(fn, functools.partial) else fn
 
 
-def _per_sample(name: str, fn: Score, outputs: PyTree, targets: PyTree) -> Array:
-    count = len(jax.tree.leaves((targets, outputs))[0])
-    _refuse_broadcast(name, fn, outputs, targets)
-    values = fn(outputs, targets)
-    if getattr(values, "shape", ())[:1] != (count,):
+def ignored_label(fn: Score) -> int | None:
+    """The label that one of our losses or metrics was told to skip."""
+    return _settings(fn).get("ignore") if _is_built_in(fn) else None
+
+
+def _settings(fn: Score) -> dict[str, Any]:
+    return fn.keywords if isinstance(fn, functools.partial) else {}
+
+
+def _is_built_in(fn: Score) -> bool:
+    return any(bare(fn) is ours for ours in losses.TOTALS) and not getattr(fn, "args", ())
+
+
+def _name_metrics(metrics: Any) -> list[tuple[str, Score]]:
+    if isinstance(metrics, Mapping):
+        return list(metrics.items())
+    if isinstance(metrics, str) or not isinstance(metrics, Iterable):
+        metrics = [metrics]
+    return [(getattr(bare(fn), "__name__", "metric"), fn) for fn in metrics]
+
+
+def _check_scores(loss: Score, metrics: list[tuple[str, Score]]) -> None:
+    for name, fn in [("loss", loss), *metrics]:
+        if not callable(fn):
+            raise TypeError(
+                f"The {name} must be a function of (outputs, targets), such as those in "
+                f"jc.losses, but got {format_value(fn):.60}."
+            )
+    names = [name for name, _ in metrics]
+    if len({"loss", *names}) <= len(names) or any(name.startswith("val_") for name in names):
         raise ValueError(
-            f"The {name} must give one value per sample, shape ({count},), but gave "
+            f"Metrics need names of their own, not 'loss' or 'val_…', but got {names}. "
+            f"Name them in a dict."
+        )
+
+
+def _adapted(fn: Callable[..., Array], ignore: int | None) -> Score:
+    """`fn`, made to take labels in any form and to skip the one that the loss ignores."""
+    if fn in SOFTMAX_LOSSES:
+        fn = losses.cross_entropy
+    if fn in SIGMOID_LOSSES:
+        fn = losses.binary_cross_entropy
+    takes_labels = bare(fn) in (losses.cross_entropy, losses.accuracy)
+    if takes_labels and ignore is not None and "ignore" not in _settings(fn):
+        return functools.partial(fn, ignore=ignore)
+    return fn
+
+
+def _count_samples(*trees: PyTree) -> int:
+    """The length of the first array in `trees` that has one."""
+    return next((len(leaf) for leaf in jax.tree.leaves(trees) if leaf.ndim), 0)
+
+
+def _as_before(targets: PyTree, before_augment: PyTree) -> PyTree:
+    """Undo what marking did to masks: an image that is ignored whole, and the loss of `bool`."""
+    targets = jax.tree.map(lambda y: jnp.where(is_ignored(y), jnp.zeros_like(y), y), targets)
+    if jax.tree.structure(targets) != jax.tree.structure(before_augment):
+        return targets
+
+    def restore(now: Array, before: Array) -> Array:
+        return now.astype(bool) if (before.dtype, now.dtype) == ("bool", "int32") else now
+
+    return jax.tree.map(restore, targets, before_augment)
+
+
+def _users_totals(name: str, fn: Score, outputs: PyTree, targets: PyTree, kept: Array) -> Totals:
+    refuse_broadcasts(name, fn, outputs, targets)
+    values = fn(outputs, targets)
+    if getattr(values, "shape", ())[:1] != (len(kept),):
+        raise ValueError(
+            f"The {name} must give one value per sample, shape ({len(kept)},), but gave "
             f"{describe(values)}. Leave the mean over the batch to jaxcnn."
         )
-    return losses.sample_mean(jnp.asarray(values))
-
-
-def _refuse_broadcast(name: str, fn: Score, outputs: PyTree, targets: PyTree) -> None:
-    """Find `(N, 1) - (N,)` inside a score, where a later mean would hide the `(N, N)` it makes."""
-    for output in jax.tree.leaves(outputs):
-        for target in jax.tree.leaves(targets):
-            if not losses.differ_by_last_axis(output.shape, target.shape) or len(output) == 1:
-                continue
-            try:
-                crossed = jnp.broadcast_shapes(output.shape, target.shape)
-            except ValueError:
-                continue
-            known = {leaf.shape for leaf in jax.tree.leaves((outputs, targets))}
-            equations = jax.make_jaxpr(fn)(outputs, targets).eqns
-            made = {getattr(var.aval, "shape", None) for eqn in equations for var in eqn.outvars}
-            if crossed in made - known:
-                raise ValueError(
-                    f"The {name} broadcasts outputs {output.shape} against targets {target.shape}, "
-                    f"comparing every sample with every other. Give the two the same shape."
-                )
+    if values.shape[: kept.ndim] != kept.shape:
+        kept = kept.any(range(1, kept.ndim))  # It has averaged over the pixels itself.
+    return Totals.of(jnp.asarray(values), kept)
