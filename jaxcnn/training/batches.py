@@ -1,9 +1,12 @@
 """Users' data as batches: arrays in memory, memory-mapped arrays, and streams of batches.
 
-For training, all three become blocks: a pool of samples in their stored dtype, and the indices of
-each step's batch in it. One compiled loop therefore serves them all.
+For training, all three become blocks: a pool of samples, and the indices of each step's batch in
+it. One compiled loop therefore serves them all.
 """
 
+import copy
+import functools
+import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -13,15 +16,35 @@ import numpy as np
 
 from jaxcnn.core.settings import require_int
 from jaxcnn.core.shapes import PyTree, describe
-from jaxcnn.training.step import Batch
+from jaxcnn.training.arrays import (
+    CHUNK_BYTES,
+    as_arrays,
+    chunks,
+    convert,
+    count_bytes,
+    count_samples,
+    how_many_fit,
+    is_list_of_numbers,
+    is_on_disk,
+    take_rows,
+    working_dtype,
+)
+from jaxcnn.training.loaders import (
+    at_epoch,
+    epoch_setters,
+    require_new_epochs,
+    require_same_classes,
+)
 
 #: Arrays up to this size stay on the device for a whole run.
 RESIDENT_BYTES = 2**30
 #: Other data is sent in blocks of about this size.
 BLOCK_BYTES = 2**24
-_MOST_BATCHES_A_BLOCK = 64
+_MAX_STEPS_PER_BLOCK = 64
 
-Check = Callable[[Batch], None]
+Batch = tuple[PyTree, PyTree]
+#: Raises if something is wrong with some samples. It is also told the number of the first.
+Check = Callable[[Batch, int], None]
 
 
 class Block(NamedTuple):
@@ -35,131 +58,198 @@ class Arrays:
     """Arrays with one row per sample, which are shuffled and batched here."""
 
     def __init__(self, data: Batch, batch_size: int) -> None:
-        self.data = _as_arrays(data)
-        self.batch_size = min(require_int("batch_size", batch_size), count(self.data))
-        self.steps: int | None = count(self.data) // self.batch_size
-        self.example = _take(self.data, slice(self.batch_size))
-        mapped = any(isinstance(leaf, np.memmap) for leaf in jax.tree.leaves(self.data))
-        self.resident = not mapped and _bytes(self.data) <= RESIDENT_BYTES
+        #: As stored. Rows are converted when they are taken.
+        self.data = as_arrays(data)
+        self.samples = count_samples(self.data)
+        self._dtypes = jax.tree.map(working_dtype, self.data)
+        self._sample_bytes = count_bytes(self._take(slice(1)))
+        on_disk = any(map(is_on_disk, jax.tree.leaves(self.data)))
+        self.resident = not on_disk and self.samples * self._sample_bytes <= RESIDENT_BYTES
+        self._set_batch_size(batch_size)
 
     @property
     def extent(self) -> str:
-        return str(count(self.data))
+        return str(self.samples)
 
     def rebatched(self, batch_size: int) -> "Arrays":
-        return Arrays(self.data, batch_size)
+        other = copy.copy(self)
+        other._set_batch_size(batch_size)
+        return other
 
     def check(self, check: Check) -> None:
         """Run `check` on all the data now."""
-        check(self.data)
+        size = self.batch_size * how_many_fit(self.batch_size * self._sample_bytes, CHUNK_BYTES)
+        for start in range(0, self.samples, size):
+            check(self._take(slice(start, start + size)), start)
+
+    def digest(self) -> str:
+        """A SHA-256 of the values that the model gets, however they are stored."""
+        digest = hashlib.sha256()
+        for array, dtype in zip(*map(jax.tree.leaves, (self.data, self._dtypes)), strict=True):
+            digest.update(f"{dtype.name} {array.shape}".encode())
+            for chunk in chunks(array):
+                digest.update(convert(chunk, dtype).tobytes())
+        return digest.hexdigest()
 
     def blocks(self, epoch: int, seeds: list[list[int]]) -> Iterator[Block]:
         """An epoch for runs that each shuffle by their own seed."""
-        size, batch = count(self.data), self.batch_size
-        steps = size // batch
-        shuffles = [np.random.default_rng([*seed, epoch]).permutation(size) for seed in seeds]
-        order = np.stack(shuffles)[:, : steps * batch].reshape(-1, steps, batch).astype(np.int32)
+        size, steps = self.batch_size, self.samples // self.batch_size
+        generators = [np.random.default_rng([*seed, epoch]) for seed in seeds]
+        shuffles = np.stack([generator.permutation(self.samples) for generator in generators])
+        order = shuffles[:, : steps * size].reshape(-1, steps, size).astype(np.int32)
         if self.resident:
-            yield Block(self.data, order, steps)
+            yield Block(self._whole, order, steps)
             return
-        room = min(steps, _room(self.example, len(seeds)))
+        room = min(steps, how_many_fit(len(seeds) * size * self._sample_bytes, BLOCK_BYTES))
         for start in range(0, steps, room):
             rows = order.take(range(start, start + room), axis=1, mode="clip")
             local = np.arange(rows.size, dtype=np.int32).reshape(rows.shape)
-            yield Block(_take(self.data, rows.ravel()), local, min(room, steps - start))
+            yield Block(self._take(rows.ravel()), local, min(room, steps - start))
 
     def batches(self) -> Iterator[tuple[Batch, int]]:
         """Every sample once, in order: batches of one shape, with their counts of real ones."""
-        for start in range(0, count(self.data), self.batch_size):
-            yield _padded(_take(self.data, slice(start, start + self.batch_size)), self.batch_size)
+        for start in range(0, self.samples, self.batch_size):
+            yield _padded(self._take(slice(start, start + self.batch_size)), self.batch_size)
+
+    @functools.cached_property
+    def _whole(self) -> Batch:
+        return self._take(slice(None))
+
+    def _set_batch_size(self, batch_size: int) -> None:
+        self.batch_size = min(require_int("batch_size", batch_size), self.samples)
+        self.steps: int | None = self.samples // self.batch_size
+        self.example = self._take(slice(self.batch_size))
+
+    def _take(self, rows: slice | np.ndarray) -> Batch:
+        return jax.tree.map(
+            lambda leaf, dtype: convert(take_rows(leaf, rows), dtype), self.data, self._dtypes
+        )
 
 
 class Stream:
-    """Any iterable of batches, taken as they come. Its `set_epoch`, if it has one, is called."""
+    """Any iterable of batches, taken as they come. It is told the epoch, if it can be.
+
+    Args:
+        source: The iterable.
+        split: Makes `(inputs, targets)` of what it gives.
+        requested: The `batch_size` that the caller gave, which a stream does not follow.
+        read_once: Whether nothing reads `source` but one pass of this stream. That pass may then
+            go on from the first batch, which is read now. Else each pass starts `source` anew,
+            since a loader may have only one iterator for all who read it.
+    """
 
     resident = False
 
     def __init__(
-        self, source: Iterable[Any], split: Callable[[Any], Batch], passes: int, requested: int
+        self, source: Iterable[Any], split: Callable[[Any], Batch], requested: int, read_once: bool
     ) -> None:
-        if passes > 1 and isinstance(source, Iterator):
-            raise ValueError(
-                "The data is a generator or an iterator, which would be empty in the second epoch "
-                "or trial. Pass something that can be iterated again, such as a list."
-            )
-        self.source, self.split, self.requested = source, split, requested
-        self.checks: list[Check] = []
-        self.steps = len(source) if _has_length(source) else None  # type: ignore[arg-type]
+        self.source, self._split, self._requested = source, split, requested
+        self._checks: list[Check] = []
+        self.steps = _length(source)
         self.extent = f"a stream of {self.steps or 'uncounted'} batches"
         opened = iter(source)
         first = list(itertools.islice(opened, 1))
         if not first:
             raise ValueError("The data is empty: it gave no batches.")
-        self.example = jax.tree.map(np.array, _as_arrays(split(first[0])))
-        self.batch_size = count(self.example)
-        self._opened: Iterator[Any] | None = itertools.chain(first, opened)
+        self.example = self._converted(first[0])
+        self.batch_size = count_samples(self.example)
+        goes_on = read_once or isinstance(source, Iterator)
+        self._opened = itertools.chain(first, opened) if goes_on else None
 
     def rebatched(self, batch_size: int) -> "Stream":
-        if batch_size != self.requested:
+        if batch_size != self._requested:
             raise ValueError("A stream keeps its own batches, so batch_size cannot be swept.")
         return self
 
     def check(self, check: Check) -> None:
         """Run `check` on the first batch now, and on each batch as it comes."""
-        check(self.example)
-        self.checks.append(check)
+        check(self.example, 0)
+        if check not in self._checks:
+            self._checks.append(check)
 
     def blocks(self, epoch: int, seeds: list[list[int]]) -> Iterator[Block]:
-        if hasattr(self.source, "set_epoch"):
-            self.source.set_epoch(epoch)
-            self._opened = None
-        for _, alike in itertools.groupby(self._read(), describe):
+        if epoch_setters(self.source) and not isinstance(self.source, Iterator):
+            self._opened = None  # It was opened before it knew the epoch.
+        batches = self._read(at_epoch(self.source, epoch))
+        for _, alike in itertools.groupby(batches, _shapes_and_dtypes):
             for first in alike:
-                room = min(_room(first, 1), _MOST_BATCHES_A_BLOCK)
-                batches = [first, *itertools.islice(alike, room - 1)]  # noqa: B031
+                room = min(how_many_fit(count_bytes(first), BLOCK_BYTES), _MAX_STEPS_PER_BLOCK)
+                taken = [first, *itertools.islice(alike, room - 1)]  # noqa: B031
                 # Every block has the same shape, so that all share one program.
-                filled = batches + [first] * (room - len(batches))
+                filled = taken + [first] * (room - len(taken))
                 pool = jax.tree.map(lambda *parts: np.concatenate(parts), *filled)
-                order = np.arange(count(pool), dtype=np.int32).reshape(1, room, -1)
-                yield Block(pool, order.repeat(len(seeds), 0), len(batches))
+                order = np.arange(count_samples(pool), dtype=np.int32).reshape(1, room, -1)
+                yield Block(pool, order.repeat(len(seeds), 0), len(taken))
 
     def batches(self) -> Iterator[tuple[Batch, int]]:
-        return (_padded(batch, self.batch_size) for batch in self._read())
+        return (_padded(batch, self.batch_size) for batch in self._read(self.source))
 
-    def _read(self) -> Iterator[Batch]:
-        opened, self._opened = self._opened or iter(self.source), None
+    def _read(self, source: Iterable[Any]) -> Iterator[Batch]:
+        opened, self._opened = self._opened or iter(source), None
         number = 0
         for number, raw in enumerate(opened, start=1):
             try:
-                # A copy, since a loader may refill its buffers while the device still reads them.
-                batch = jax.tree.map(np.array, _as_arrays(self.split(raw)))
-                for check in self.checks:
-                    check(batch)
+                batch = self._converted(raw)
+                for check in self._checks:
+                    check(batch, 0)
             except ValueError as error:
                 raise ValueError(f"In batch {number} of the stream: {error}") from error
             yield batch
         if not number:
             raise ValueError("The data was empty when iterated again. It must restart each epoch.")
 
+    def _converted(self, raw: Any) -> Batch:
+        # A copy, since a loader may refill its buffers while the device still reads them.
+        arrays = jax.tree.map(np.asarray, as_arrays(self._split(raw)))
+        return jax.tree.map(lambda leaf: convert(leaf, working_dtype(leaf), copy=True), arrays)
 
-Feed = Arrays | Stream
+
+Batches = Arrays | Stream
+Feed = Batches
 
 
-def open_feed(data: Any, batch_size: int, passes: int = 1) -> Feed:
-    """A feed of `(inputs, targets)`: one tuple of arrays, or an iterable of such batches."""
-    if isinstance(data, tuple) or (isinstance(data, list) and data and hasattr(data[0], "shape")):
+def open_feed(data: Any, batch_size: int, passes: int = 1) -> Batches:
+    return open_training_data(data, None, batch_size, passes)[0]
+
+
+def open_batches(data: Any, batch_size: int, *, read_once: bool = True) -> Batches:
+    """Batches of `(inputs, targets)`: from one pair of arrays, or an iterable of such batches."""
+    if _is_pair_of_arrays(data):
         return Arrays(_as_pair(data), batch_size)
     if hasattr(data, "shape") or isinstance(data, Mapping | str) or not _is_iterable(data):
         raise TypeError(
             f"The data must be a tuple (inputs, targets), such as jc.data.digits().train, or an "
             f"iterable of such batches, but got a {type(data).__name__}."
         )
-    return Stream(data, _as_pair, passes, batch_size)
+    return Stream(data, _as_pair, batch_size, read_once)
 
 
-def open_inputs(inputs: Any, batch_size: int) -> Feed:
-    """A feed of inputs alone. A stream's targets, if it has them, are dropped."""
-    if hasattr(inputs, "shape") or isinstance(inputs, tuple | Mapping) or not _is_iterable(inputs):
+def open_training_data(
+    data: Any, validation: Any, batch_size: int, passes: int
+) -> tuple[Batches, Batches | None]:
+    """The batches of `data` and of `validation`, if given. Each will be read `passes` times."""
+    for source in (data, validation):
+        if isinstance(source, Iterator) and (passes > 1 or data is validation):
+            raise ValueError(
+                "The data is a generator or an iterator, which would be empty in the second epoch "
+                "or trial, or in validation. Pass something that can be iterated again, such as a "
+                "list."
+            )
+    if passes > 1:
+        require_new_epochs(data)
+    require_same_classes(*map(_labels_or_stream, (data, validation)))
+    two_streams = not (validation is None or any(map(_is_pair_of_arrays, (data, validation))))
+    read_once = passes == 1 and not two_streams
+    train = open_batches(data, batch_size, read_once=read_once)
+    if validation is None:
+        return train, None
+    return train, open_batches(validation, batch_size, read_once=read_once)
+
+
+def open_inputs(inputs: Any, batch_size: int) -> Batches:
+    """Batches of inputs alone. A stream's targets, if it has them, are dropped."""
+    is_tree = isinstance(inputs, tuple | Mapping) or is_list_of_numbers(inputs)
+    if hasattr(inputs, "shape") or is_tree or not _is_iterable(inputs):
         return Arrays((inputs, None), batch_size)
     if isinstance(inputs, list) and all(hasattr(item, "shape") for item in inputs):
         raise TypeError(
@@ -170,15 +260,22 @@ def open_inputs(inputs: Any, batch_size: int) -> Feed:
     def split(batch: Any) -> Batch:
         if isinstance(batch, Mapping) and "image" in batch:
             return batch["image"], None
-        return batch[0] if isinstance(batch, tuple | list) else batch, None
+        has_targets = isinstance(batch, tuple | list) and not is_list_of_numbers(batch)
+        return batch[0] if has_targets else batch, None
 
     # Outputs come without their labels, so they are of use only in a known order.
     inputs = inputs.unshuffled() if hasattr(inputs, "unshuffled") else inputs
-    return Stream(inputs, split, 1, batch_size)
+    return Stream(inputs, split, batch_size, read_once=True)
 
 
-def count(data: PyTree) -> int:
-    return len(jax.tree.leaves(data)[0])
+def _is_pair_of_arrays(data: Any) -> bool:
+    if isinstance(data, list) and data:
+        return hasattr(data[0], "shape") or (len(data) == 2 and is_list_of_numbers(data))
+    return isinstance(data, tuple)
+
+
+def _labels_or_stream(data: Any) -> Any:
+    return _as_pair(data)[1] if _is_pair_of_arrays(data) else data
 
 
 def _as_pair(data: Any) -> Batch:
@@ -189,55 +286,25 @@ def _as_pair(data: Any) -> Batch:
     return data[0], data[1]
 
 
-def _as_arrays(data: Batch) -> Batch:
-    def is_numbers(node: Any) -> bool:
-        return isinstance(node, list) and all(map(np.isscalar, jax.tree.leaves(node)[:1]))
-
-    def convert(leaf: Any) -> np.ndarray:
-        array = leaf if isinstance(leaf, np.memmap) else np.asarray(leaf)
-        if array.ndim == 0 or array.dtype.kind not in "biufV":
-            raise ValueError(
-                f"The data must be arrays of numbers with one row per sample, but holds "
-                f"{array.dtype} of shape {array.shape}. Turn class names into numbers from 0."
-            )
-        return array
-
-    arrays = jax.tree.map(convert, data, is_leaf=is_numbers)
-    counts = {len(leaf) for leaf in jax.tree.leaves(arrays)}
-    if len(counts) > 1:
-        raise ValueError(
-            f"Inputs and targets differ in their number of samples: {describe(arrays)}."
-        )
-    if counts <= {0}:
-        raise ValueError(f"The data is empty: {describe(arrays)}.")
-    return arrays
-
-
-def _take(data: Batch, rows: slice | np.ndarray) -> Batch:
-    return jax.tree.map(lambda leaf: np.asarray(leaf[rows]), data)
-
-
 def _padded(batch: Batch, size: int) -> tuple[Batch, int]:
     """A short batch filled up with repeats, so that it needs no program of its own."""
-    real = count(batch)
-    return (_take(batch, np.arange(size) % real) if real < size else batch), real
+    real = count_samples(batch)
+    if real >= size:
+        return batch, real
+    return jax.tree.map(lambda leaf: leaf[np.arange(size) % real], batch), real
 
 
-def _bytes(data: Batch) -> int:
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(data))
-
-
-def _room(batch: Batch, runs: int) -> int:
-    return max(1, BLOCK_BYTES // max(1, runs * _bytes(batch)))
+def _shapes_and_dtypes(batch: Batch) -> PyTree:
+    return jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), batch)
 
 
 def _is_iterable(data: Any) -> bool:
     return isinstance(data, Iterable) or hasattr(data, "__getitem__")
 
 
-def _has_length(source: Any) -> bool:
+def _length(source: Any) -> int | None:
     # A DataLoader over an iterable data set has `__len__`, but raises from it.
     try:
-        return len(source) > 0
+        return len(source) or None
     except TypeError:
-        return False
+        return None

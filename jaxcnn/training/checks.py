@@ -1,21 +1,28 @@
 """Mistakes that would otherwise train, or score, without complaint."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxcnn.core import ops
 from jaxcnn.core.layer import Layer
 from jaxcnn.core.paths import walk
-from jaxcnn.core.shapes import PyTree
-from jaxcnn.layers.augmentation import MOVERS
+from jaxcnn.core.shapes import PyTree, abstract
 from jaxcnn.training import losses
-from jaxcnn.training.batches import Arrays, Feed
-from jaxcnn.training.objective import SIGMOID_LOSSES, SOFTMAX_LOSSES, Objective, bare
-from jaxcnn.training.step import Batch
-
-_ROWS_AT_ONCE = 4096
+from jaxcnn.training.batches import Arrays, Batch, Batches
+from jaxcnn.training.ignored import is_ignored
+from jaxcnn.training.labels import check_labels
+from jaxcnn.training.objective import (
+    SIGMOID_LOSSES,
+    SOFTMAX_LOSSES,
+    Objective,
+    bare,
+    ignored_label,
+)
 
 
 def check_layout(model: Layer, x: PyTree) -> None:
@@ -24,10 +31,10 @@ def check_layout(model: Layer, x: PyTree) -> None:
     if len(shape) != 4 or shape[1] not in (1, 3) or min(shape[2:]) <= 4:
         return
     for _, layer in walk(model):
-        settings = layer.core.settings
-        if layer.core.kind in ("elementwise", "layer", "reshape", "dense"):
+        op = layer.core.op
+        if op is None or isinstance(op, ops.Reshape | ops.Dense):
             return  # It may put the axes right itself.
-        if "kernel_size" in settings or "window" in settings:
+        if isinstance(op, ops.Windowed | ops.ConvTranspose):
             raise ValueError(
                 f"The images {shape} look channels-first, but jaxcnn takes (batch, height, width, "
                 f"channels). Transpose them: x.transpose(0, 2, 3, 1). If they really are "
@@ -39,74 +46,115 @@ def check_head(model: Layer, objective: Objective) -> None:
     """Refuse a model that ends in probabilities before a loss that takes logits."""
     if bare(objective.loss) not in SOFTMAX_LOSSES + SIGMOID_LOSSES:
         return
-    last = model.core
-    while last.kind == "serial":
-        layers = [c.core for c in last.children.values() if c.kind not in ("cast", "identity")]
-        if not layers:
+    match _last_op(model):
+        case ops.Softmax(log=False):
+            name = "softmax"
+        case ops.Activation(name="sigmoid"):
+            name = "sigmoid"
+        case _:
             return
-        last = layers[-1]
-    final = last.settings.get("activation") or last.settings.get("fn") or last
-    name = final.kind if isinstance(final, Layer) else getattr(final, "__name__", "")
-    if name in ("softmax", "sigmoid"):
-        raise ValueError(
-            f"The model ends in {name}, but the loss takes logits and applies that itself. Remove "
-            f"the {name}; for probabilities, use jax.nn.{name}(jc.predict(...))."
-        )
+    raise ValueError(
+        f"The model ends in {name}, but the loss takes logits and applies that itself. Remove "
+        f"the {name}; for probabilities, use jax.nn.{name}(jc.predict(...))."
+    )
 
 
 def check_masks_move(model: Layer, targets: PyTree) -> None:
     """Refuse a model that moves its images when the targets are per pixel."""
     if any(len(leaf.shape) >= 3 for leaf in jax.tree.leaves(targets)):
         for path, layer in walk(model):
-            if layer.kind in MOVERS:
+            if isinstance(layer.core.op, ops.MovesPixels):
                 raise ValueError(
-                    f"The {layer.kind} at {path!r} would move the images but not their per-pixel "
-                    f"targets. Take it out of the model and pass "
-                    f"augment=jc.augment.together(jc.{layer.kind}(...))."
+                    f"The {layer.core.kind} at {path!r} would move the images but not their "
+                    f"per-pixel targets. Take it out of the model and pass "
+                    f"augment=jc.augment.together(layer)."
                 )
 
 
 def check_values(
-    feed: Feed,
+    batches: Batches,
     objective: Objective,
     outputs: PyTree,
     augment: Callable[[Batch], Batch] | None = None,
 ) -> None:
     """Refuse inputs that are not finite, and targets that a known loss cannot take."""
-    scores = [bare(fn) for _, fn in objective.scores]
+    scores = [(bare(fn), ignored_label(fn)) for _, fn in objective.scores]
+    known = [(fn, ignore) for fn, ignore in scores if any(fn is ours for ours in losses.TOTALS)]
+    batches.check(
+        _ValueCheck(known, abstract(outputs), batches.batch_size, augment is not None, augment)
+    )
 
-    def check_targets(y: PyTree) -> None:
-        if losses.accuracy in scores or losses.cross_entropy in scores:
-            losses.check_classes(outputs, y)
-        elif losses.binary_accuracy in scores and hasattr(y, "min"):
-            if not 0 <= y.min() <= y.max() <= 1:
-                raise ValueError(
-                    f"Binary targets must be from 0 to 1, but span {y.min()} to {y.max()}."
-                )
-        elif losses.squared_error in scores or losses.absolute_error in scores:
-            _require_finite("targets", y)
 
-    def check(data: Batch) -> None:
-        _require_finite("inputs", data[0])
+@dataclass
+class _ValueCheck:
+    """Equal for the trials of a sweep that need the same check, which a stream then runs once."""
+
+    #: Our losses and metrics, each with the label that it ignores.
+    scores: list[tuple[Callable[..., Any], int | None]]
+    outputs: PyTree
+    batch_size: int
+    augments: bool
+    augment: Any = field(compare=False)
+
+    def __call__(self, data: Batch, first_sample: int) -> None:
+        _require_finite("inputs", data[0], first_sample)
         try:
-            check_targets(data[1])
-        except ValueError as error:
-            if augment is None:
-                raise
+            self._check_targets(data[1], first_sample)
+        except ValueError:
             # The augmentation may be what makes the targets.
-            try:
-                for batch, _ in Arrays(data, feed.batch_size).batches():
-                    check_targets(jax.device_get(augment(batch)[1]))
-            except ValueError:
-                raise error from None
+            if not (self.augments and self._passes_once_augmented(data)):
+                raise
 
-    feed.check(check)
+    def _passes_once_augmented(self, data: Batch) -> bool:
+        try:
+            for batch, _ in Arrays(data, self.batch_size).batches():
+                self._check_targets(jax.device_get(self.augment(batch)[1]), 0, given=batch[1])
+        except ValueError:
+            return False
+        return True
+
+    def _check_targets(self, targets: PyTree, first_sample: int, given: PyTree = None) -> None:
+        functions = {fn for fn, _ in self.scores}
+        takes_labels = losses.cross_entropy, losses.accuracy
+        for ignore in {ignore for fn, ignore in self.scores if fn in takes_labels}:
+            check_labels(self.outputs, targets, ignore, first_sample)
+        if given is not None and not any(is_ignored(y).any() for y in jax.tree.leaves(given)):
+            # These marks are the augmentation's, and not infinities in the data.
+            targets = jax.tree.map(lambda y: np.where(is_ignored(y), 0, y), targets)
+        if functions & {losses.squared_error, losses.absolute_error}:
+            _require_finite("targets", targets, first_sample)
+        if functions & {losses.binary_cross_entropy, losses.binary_accuracy}:
+            _require_binary(targets, first_sample)
 
 
-def _require_finite(name: str, data: Any) -> None:
+def _last_op(layer: Layer) -> ops.Op | None:
+    """The last thing that `layer` does to its values in eval mode."""
+    op = layer.core.op
+    if isinstance(op, ops.Dense):
+        return op if isinstance(op.activation, ops.Identity) else op.activation
+    if not isinstance(op, ops.Serial):
+        return op
+    for child in reversed(list(layer.core.children.values())):
+        last = _last_op(child)
+        keeps_values = ops.Identity | ops.Cast | ops.Dropout | ops.Flatten | ops.Reshape
+        if not isinstance(last, keeps_values):
+            return last
+    return ops.Identity()
+
+
+def _require_finite(name: str, data: PyTree, first_sample: int) -> None:
     for leaf in jax.tree.leaves(data):
-        for start in range(0, len(leaf) if leaf.dtype.kind in "fV" else 0, _ROWS_AT_ONCE):
-            finite = np.isfinite(leaf[start : start + _ROWS_AT_ONCE])
-            if not finite.all():
-                sample = start + np.argwhere(~finite)[0, 0]
-                raise ValueError(f"The {name} hold NaN or infinity, first in sample {sample}.")
+        if jnp.issubdtype(leaf.dtype, jnp.floating) and not np.isfinite(leaf).all():
+            sample = first_sample + np.unravel_index(np.isfinite(leaf).argmin(), leaf.shape)[0]
+            raise ValueError(f"The {name} hold NaN or infinity, first in sample {sample}.")
+
+
+def _require_binary(targets: PyTree, first_sample: int) -> None:
+    for leaf in jax.tree.leaves(targets):
+        right = (leaf >= 0) & (leaf <= 1)
+        if not right.all():
+            where = np.unravel_index(right.argmin(), leaf.shape)
+            raise ValueError(
+                f"Binary targets must be from 0 to 1, but sample {first_sample + where[0]} has "
+                f"{leaf[where]}."
+            )
