@@ -5,18 +5,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
-from jaxcnn.core.layer import Layer, Params, State, as_layer, output_shape
-from jaxcnn.core.mode import eval_mode
-from jaxcnn.core.shapes import PyTree, describe
-from jaxcnn.training import checks
-from jaxcnn.training.batches import Feed, count, open_feed, open_inputs
+from jaxcnn.core.layer import Layer, Params, State, as_layer
+from jaxcnn.core.shapes import PyTree
+from jaxcnn.training import checks, compiled
+from jaxcnn.training.batches import Batches, open_batches, open_inputs
 from jaxcnn.training.losses import cross_entropy
 from jaxcnn.training.objective import Metrics, Objective, Score
-from jaxcnn.training.step import Batch
-
-_measure = jax.jit(Objective.measure, static_argnums=0)
+from jaxcnn.training.scoring import Forward, collect_outputs, mean_scores
 
 
 def predict(model: Layer, params: Params, state: State, x: Any, *, batch_size: int = 128) -> PyTree:
@@ -27,9 +23,8 @@ def predict(model: Layer, params: Params, state: State, x: Any, *, batch_size: i
         >>> jc.predict(model, *model.init(jax.random.key(0), x), x).shape
         (300, 2)
     """
-    feed = open_inputs(x, batch_size)
-    forward = compiled_forward(as_layer(model), params, state, feed)
-    return over_samples(feed, lambda batch: forward(batch[0]))
+    batches = open_inputs(x, batch_size)
+    return collect_outputs(batches, compiled_forward(as_layer(model), params, state, batches))
 
 
 def evaluate(
@@ -50,39 +45,24 @@ def evaluate(
         1.0
     """
     model, objective = as_layer(model), Objective.of(loss, metrics)
-    feed = open_feed(data, batch_size)
-    forward = compiled_forward(model, params, state, feed)
+    batches = open_batches(data, batch_size)
+    forward = compiled_forward(model, params, state, batches)
     checks.check_head(model, objective)
-    checks.check_values(feed, objective, output_shape(model, params, state, feed.example[0]))
-    scores = over_samples(feed, lambda batch: _measure(objective, forward(batch[0]), batch[1]))
-    return {name: float(scores[name].mean(dtype=np.float64)) for name in objective.names}
+    checks.check_values(batches, objective, forward.output_shape(batches.example[0]))
+    totals = compiled.jit(objective.totals, objective.identity and ("totals", objective.identity))
+    scores = mean_scores(batches, objective, lambda batch: totals(forward(batch[0]), batch[1]))
+    return {name: float(score) for name, score in scores.items()}
 
 
-def over_samples(feed: Feed, fn: Callable[[Batch], PyTree], axis: int = 0) -> PyTree:
-    """`fn`'s results for every sample of `feed`, joined on the host along their sample `axis`."""
-
-    def fetch(result: PyTree, size: int, real: int) -> PyTree:
-        if any(leaf.shape[axis : axis + 1] != (size,) for leaf in jax.tree.leaves(result)):
-            raise ValueError(
-                f"Outputs need one row per sample, {size}, but are {describe(result)}."
-            )
-        return jax.tree.map(lambda a: np.asarray(a)[(slice(None),) * axis + (slice(real),)], result)
-
-    # One batch is kept in flight, so the host reads data while the device works.
-    results, pending = [], []
-    for batch, real in feed.batches():
-        pending.append((fn(batch), count(batch), real))
-        if len(pending) > 1:
-            results.append(fetch(*pending.pop(0)))
-    results.append(fetch(*pending.pop()))
-    return jax.tree.map(lambda *parts: np.concatenate(parts, axis), *results)
+def compiled_forward(model: Layer, params: Params, state: State, batches: Batches) -> Forward:
+    """The model in eval mode, as a function of the inputs of one of `batches`."""
+    checks.check_layout(model, batches.example[0])
+    return Forward(model, params, state)
 
 
-def compiled_forward(
-    model: Layer, params: Params, state: State, feed: Feed
-) -> Callable[[PyTree], Array]:
-    """The model in eval mode, as a function of a batch of `feed`'s inputs."""
-    checks.check_layout(model, feed.example[0])
-    # JAX keeps this program for as long as the model lives, so later calls do not compile.
-    apply, weights = jax.jit(model.apply), jax.device_put((params, state))
-    return lambda x: apply(*weights, x, eval_mode())[0]
+def over_samples(batches: Batches, fn: Callable[[Any], PyTree], axis: int = 0) -> PyTree:
+    parts = [
+        jax.tree.map(lambda a, n=real: np.asarray(a).take(range(n), axis), fn(batch))
+        for batch, real in batches.batches()
+    ]
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves, axis), *parts)

@@ -12,13 +12,16 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxcnn.core.shapes import PyTree
+from jaxcnn.core.layer import afresh
+from jaxcnn.core.shapes import PyTree, abstract
 from jaxcnn.training.traces import Constants, count_operations, trace_key
 
 # A program holds memory and memory mappings roughly in proportion to its operations, and Linux
 # allows a process about 65,000 mappings.
 MAX_PROGRAMS = 64
 MAX_OPERATIONS = 40_000
+
+_DEBUGGING_FLAGS = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
 
 
 class _Entry(NamedTuple):
@@ -31,13 +34,53 @@ _entries: OrderedDict[Hashable, _Entry] = OrderedDict()
 _lock = threading.Lock()
 
 
-def jit(
-    fn: Callable[..., PyTree], identity: Hashable | None = None, **options: Any
-) -> Callable[..., PyTree]:
+class Function:
+    """What `jit` gives. It traces once for each kind of arguments, and keeps those programs."""
+
+    def __init__(
+        self, fn: Callable[..., PyTree], identity: Hashable | None, options: dict[str, Any]
+    ) -> None:
+        # JAX has no trace of a new function, and drops all that it keeps for one when it is freed.
+        self._jitted = jax.jit(afresh(fn), **options)
+        self._identity, self._options = identity, tuple(sorted(options.items()))
+        self._programs: dict[Hashable, jax.stages.Compiled] = {}
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        if any(getattr(jax.config, flag) for flag in _DEBUGGING_FLAGS):
+            return self._jitted(*args)  # These run the function itself, an operation at a time.
+        return self._program(args)(*args)
+
+    def output_shape(self, *args: PyTree) -> PyTree:
+        """The shapes and dtypes of the result. The program is compiled, but not run."""
+        return abstract(self._program(args).out_info)
+
+    def _program(self, args: tuple[PyTree, ...]) -> jax.stages.Compiled:
+        leaves, structure = jax.tree.flatten(args)
+        signature = structure, tuple(map(_argument_key, leaves))
+        program = self._programs.get(signature)
+        if program is None:
+            program = self._programs[signature] = self._find_or_compile(signature, args)
+        return program
+
+    def _find_or_compile(self, signature: Hashable, args: Any) -> jax.stages.Compiled:
+        traced = self._jitted.trace(*args) if self._identity is None else None
+        computation = self._identity if traced is None else trace_key(traced)
+        context = tuple(jax.config.values.items()), jax.sharding.get_mesh()
+        key = computation, signature, self._options, context
+        with _lock:
+            entry = _entries.get(key)
+        if entry is None or not entry.constants.are_unchanged():
+            # Compiling takes seconds, so it holds no lock. Two threads may then compile the same.
+            traced = traced or self._jitted.trace(*args)
+            entry = _Entry(traced.lower().compile(), Constants(traced), count_operations(traced))
+        _remember(key, entry)
+        return entry.program
+
+
+def jit(fn: Callable[..., PyTree], identity: Hashable | None = None, **options: Any) -> Function:
     """Like `jax.jit(fn, **options)`, for one job such as a call of `fit`; drop it afterwards.
 
-    The result traces `fn` once for each kind of arguments, which are trees of arrays given by
-    position, and keeps those programs alive. It cannot be called inside another trace.
+    The result takes trees of arrays, by position. It cannot be called inside another trace.
 
     Args:
         fn: The function to compile.
@@ -45,52 +88,13 @@ def jit(
             identity is then used without tracing `fn`.
         **options: Hashable options of `jax.jit`, such as `out_shardings` and `donate_argnums`.
     """
-    programs: dict[Hashable, Callable[..., PyTree]] = {}
-
-    def call(*args: PyTree) -> PyTree:
-        leaves, structure = jax.tree.flatten(args)
-        signature = structure, tuple(map(_argument_key, leaves))
-        program = programs.get(signature)
-        if program is None:
-            program = programs[signature] = _find_program(fn, identity, options, signature, args)
-        return program(*args)
-
-    return call
+    return Function(fn, identity, options)
 
 
 def clear() -> None:
     """Forget every program."""
     with _lock:
         _entries.clear()
-
-
-def _find_program(
-    fn: Callable[..., PyTree],
-    identity: Hashable | None,
-    options: dict[str, Any],
-    signature: Hashable,
-    args: tuple[PyTree, ...],
-) -> Callable[..., PyTree]:
-    # JAX has no trace of a new function, and drops all that it keeps for one when it is freed.
-    def program(*args: PyTree) -> PyTree:
-        return fn(*args)
-
-    jitted, config = jax.jit(program, **options), jax.config.values
-    if config["jax_disable_jit"] or config["jax_debug_nans"] or config["jax_debug_infs"]:
-        return jitted  # These run `fn` itself, one operation at a time.
-
-    traced = jitted.trace(*args) if identity is None else None
-    computation = identity if traced is None else trace_key(traced)
-    context = tuple(config.items()), jax.sharding.get_mesh()
-    key = computation, signature, tuple(sorted(options.items())), context
-    with _lock:
-        entry = _entries.get(key)
-    if entry is None or not entry.constants.are_unchanged():
-        # Compiling takes seconds, so it holds no lock. Two threads may then compile the same.
-        traced = traced or jitted.trace(*args)
-        entry = _Entry(traced.lower().compile(), Constants(traced), count_operations(traced))
-    _remember(key, entry)
-    return entry.program
 
 
 def _remember(key: Hashable, entry: _Entry) -> None:

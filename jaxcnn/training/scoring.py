@@ -1,0 +1,89 @@
+"""Running a compiled function over every sample: for outputs, and for mean scores."""
+
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+
+from jaxcnn.core.layer import Layer, Params, State
+from jaxcnn.core.mode import eval_mode
+from jaxcnn.core.shapes import PyTree, describe
+from jaxcnn.training import compiled
+from jaxcnn.training.arrays import count_samples
+from jaxcnn.training.batches import Batch, Batches
+from jaxcnn.training.losses import Totals
+from jaxcnn.training.objective import Objective
+
+
+class Forward:
+    """A model in eval mode with its weights, as a compiled function of a batch of inputs."""
+
+    def __init__(self, model: Layer, params: Params, state: State) -> None:
+        def forward(weights: tuple[Params, State], x: PyTree) -> PyTree:
+            return model.apply(*weights, x, eval_mode())[0]
+
+        identity = None if model.fingerprint is None else ("forward", model.fingerprint)
+        self._program = compiled.jit(forward, identity)
+        self._weights = jax.device_put((params, state))
+
+    def __call__(self, x: PyTree) -> PyTree:
+        return self._program(self._weights, x)
+
+    def output_shape(self, x: PyTree) -> PyTree:
+        """The shapes and dtypes of the outputs for `x`, which are not computed."""
+        return self._program.output_shape(self._weights, x)
+
+
+def collect_outputs(batches: Batches, forward: Callable[[PyTree], PyTree]) -> PyTree:
+    """`forward(x)` for every sample, in order, as NumPy arrays."""
+
+    def run(batch: Batch, real: int) -> PyTree:
+        outputs, size = forward(batch[0]), count_samples(batch)
+        if any(leaf.shape[:1] != (size,) for leaf in jax.tree.leaves(outputs)):
+            raise ValueError(
+                f"Outputs need one row per sample, {size}, but are {describe(outputs)}."
+            )
+        return outputs
+
+    parts = [
+        jax.tree.map(lambda leaf, real=real: leaf[:real], outputs)
+        for outputs, real in _results(batches, run)
+    ]
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+
+
+def mean_scores(
+    batches: Batches, objective: Objective, totals: Callable[[Batch], dict[str, Totals]]
+) -> dict[str, np.ndarray]:
+    """Each score over all samples, in float64.
+
+    `totals(batch)` gives `objective.totals`, with or without a first axis of trials.
+    """
+
+    def run(batch: Batch, real: int) -> dict[str, Totals]:
+        if objective.is_built_in:
+            return totals(batch)
+        # A user's function may relate samples to each other, so it must not see the padding.
+        return totals((batch[0], jax.tree.map(lambda y: y[:real], batch[1])))
+
+    sums = dict.fromkeys(objective.names, np.float64(0))
+    weights = dict(sums)
+    for scores, real in _results(batches, run):
+        for name, (value, weight) in scores.items():
+            sums[name] += value[..., :real].sum(-1, np.float64)
+            weights[name] += weight[..., :real].sum(-1, np.float64)
+    if all(np.all(weight == 0) for weight in weights.values()):
+        raise ValueError("Every target in the data is ignored, so there is nothing to score.")
+    with np.errstate(invalid="ignore"):
+        return {name: np.asarray(sums[name] / weights[name]) for name in objective.names}
+
+
+def _results(batches: Batches, run: Callable[[Batch, int], PyTree]) -> Iterator[tuple[PyTree, int]]:
+    """Each batch's result on the host, with its count of real samples."""
+    # One batch is kept in flight, so the host reads data while the device works.
+    pending: list[tuple[PyTree, int]] = []
+    for batch, real in batches.batches():
+        pending.append((run(batch, real), real))
+        if len(pending) > 1:
+            yield jax.device_get(pending.pop(0))
+    yield from jax.device_get(pending)
