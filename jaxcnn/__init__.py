@@ -9,8 +9,7 @@ from jaxcnn.analysis.summary import summary
 from jaxcnn.core import ops
 from jaxcnn.core.combinators import parallel, residual, serial
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.factory import layer
-from jaxcnn.core.layer import Layer
+from jaxcnn.core.layer import Layer, layer
 from jaxcnn.core.matching import transfer, with_weights
 from jaxcnn.core.mode import Mode, eval_mode, train_mode
 from jaxcnn.core.stateless import stateless

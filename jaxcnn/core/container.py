@@ -7,9 +7,10 @@ from typing import Any
 from jax import Array
 
 from jaxcnn.core import ops
+from jaxcnn.core.contract import require_only
 from jaxcnn.core.errors import LayerError, inside
 from jaxcnn.core.fingerprint import fingerprint
-from jaxcnn.core.layer import Layer, Params, State, as_layer, output_shape, require_only
+from jaxcnn.core.layer import Layer, Params, State, as_layer, output_shape
 from jaxcnn.core.mode import Mode, fold
 from jaxcnn.core.printing import format_value
 from jaxcnn.core.shapes import PyTree
@@ -66,6 +67,7 @@ def container(
         require_only("state", state, children)
         return y, _without_empty(updated)
 
+    inner = {name: child.fingerprint for name, child in children.items()}
     return Layer(
         init,
         apply,
@@ -74,7 +76,7 @@ def container(
         children,
         rebuild=lambda others: container(kind, op, others, wire, **settings),
         op=op,
-        fingerprint=fingerprint(type(op), tuple(settings.items()), tuple(children.items())),
+        fingerprint=fingerprint(type(op), tuple(settings.items()), inner=inner),
         arguments=lambda: _arguments(children, settings),
     )
 

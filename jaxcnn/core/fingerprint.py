@@ -3,20 +3,25 @@
 import hashlib
 import inspect
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxcnn.core.layer import Layer
 from jaxcnn.core.mode import is_key
 from jaxcnn.core.printing import public_name
 
 
-def fingerprint(*parts: Any) -> str | None:
-    """A digest of `parts`, or `None` if what any of them means could change later."""
-    texts = [_text(part) for part in parts]
-    return None if None in texts else hashlib.sha256(repr(texts).encode()).hexdigest()
+def fingerprint(*parts: Any, inner: Mapping[str, str | None] | None = None) -> str | None:
+    """A digest of `parts`, or `None` if what any of them means could change later.
+
+    `inner` has, by name, the digests of any layers or arrays that belong to it too.
+    """
+    texts, inner = [_text(part) for part in parts], inner or {}
+    if None in texts or None in inner.values():
+        return None
+    return hashlib.sha256(repr((texts, inner)).encode()).hexdigest()
 
 
 def array_digest(array: Any) -> str | None:
@@ -35,8 +40,6 @@ def _text(value: Any) -> str | None:
         return array_digest(value)
     if inspect.isclass(value) and issubclass(value, np.number | np.bool_):
         return repr(np.dtype(value))
-    if isinstance(value, Layer):
-        return value.fingerprint
     if type(value) is tuple:
         return fingerprint(*value)
     return public_name(value) or _name_in_package(value)

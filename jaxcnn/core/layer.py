@@ -1,22 +1,23 @@
-"""The `Layer` record, and the checks that hold every layer to the contract."""
+"""The `Layer` record, and the ways to make one from plain functions."""
 
-import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, ParamSpec
 
 import jax
 from jax import Array
 
+from jaxcnn.core.contract import checked_apply, checked_init, require_only, require_signature
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.mode import Mode, as_key, eval_mode
+from jaxcnn.core.fingerprint import fingerprint
+from jaxcnn.core.mode import Mode, eval_mode
 from jaxcnn.core.ops import Op
-from jaxcnn.core.printing import format_call, format_value
-from jaxcnn.core.shapes import PyTree, abstract, describe
-from jaxcnn.core.state import settle_dtypes
+from jaxcnn.core.printing import format_arguments, format_call, format_value
+from jaxcnn.core.settings import require_flag
+from jaxcnn.core.shapes import PyTree, abstract
 
 Params = dict[str, Any]
 State = dict[str, Any]
@@ -25,7 +26,7 @@ Apply = Callable[[Params, State, PyTree, Mode], tuple[PyTree, State]]
 #: A shape in which `None` stands for any size.
 Sketch = tuple[int | None, ...]
 
-WRONG_TREE = "Are params and state swapped, or from another model?"
+P = ParamSpec("P")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,8 +87,8 @@ class Layer:
         if not isinstance(self.op, Op | None):
             raise TypeError(f"op must be a value such as jc.ops.Pointwise(), but got {self.op!r}.")
         assign("_origin", _Origin(self, init, apply))
-        assign("init", _checked_init(init, self))
-        assign("apply", _checked_apply(apply, self))
+        assign("init", checked_init(init, self))
+        assign("apply", checked_apply(apply, self))
         assign("settings", MappingProxyType(dict(self.settings)))
         assign("children", MappingProxyType(dict(self.children)))
 
@@ -146,6 +147,69 @@ def amend(layer: Layer, **changes: Any) -> Layer:
     return replace(layer, _origin=None, **functions | changes)
 
 
+def factory(build: Callable[P, Layer]) -> Callable[P, Layer]:
+    """Make a function's layers carry its name as their kind, and its arguments as settings.
+
+    The layer must depend on nothing but those arguments, since they make its fingerprint.
+    """
+    signature = inspect.signature(build)
+
+    @functools.wraps(build)
+    def recorded(*args: P.args, **kwargs: P.kwargs) -> Layer:
+        try:
+            built = build(*args, **kwargs)
+            bound = signature.bind(*args, **kwargs)
+            for name, value in bound.arguments.items():
+                if isinstance(signature.parameters[name].default, bool):
+                    require_flag(name, value)
+        except LayerError as error:
+            error.layer = error.layer or build.__name__
+            raise
+        bound.apply_defaults()
+        inner = {name: v.fingerprint for name, v in bound.arguments.items() if isinstance(v, Layer)}
+        others = [value for name, value in bound.arguments.items() if name not in inner]
+        return amend(
+            built,
+            kind=build.__name__,
+            settings=bound.arguments,
+            arguments=functools.partial(format_arguments, signature, bound.arguments),
+            fingerprint=fingerprint(recorded, *others, inner=inner),
+        )
+
+    return recorded
+
+
+@factory
+def layer(
+    fn: Callable[[Params, PyTree], PyTree],
+    init: Callable[[Array, PyTree], Params] | None = None,
+    *,
+    op: Op | None = None,
+) -> Layer:
+    """Make a layer from `fn(params, x)` and, if it has weights, `init(key, x)`, which gives a dict.
+
+    `op`, from `jc.ops`, says what it does.
+
+    Example:
+        >>> gain = jc.layer(lambda p, x: p["g"] * x, lambda key, x: {"g": jnp.ones(x.shape[-1])})
+        >>> gain.init(jax.random.key(0), (1, 2))
+        ({'g': Array([1., 1.], dtype=float32)}, {})
+    """
+    require_signature(fn, "fn", "params, x")
+    if init is not None:
+        require_signature(init, "init", "key, x")
+
+    def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
+        require_only("state", state, ())
+        if init is None:
+            require_only("params", params, ())
+        return fn(params, x), {}
+
+    if init is None:
+        return Layer(lambda key, x: ({}, {}), apply, op=op, weight_shapes={})
+    return Layer(lambda key, x: (init(key, x), {}), apply, op=op)
+
+
 def as_layer(candidate: Any) -> Layer:
     """`candidate`, a layer or a bare `(init, apply)` pair, as a `Layer`."""
     if isinstance(candidate, Layer):
@@ -186,84 +250,5 @@ def init_shapes(layer: Layer, x: PyTree) -> tuple[Params, State]:
     return jax.eval_shape(afresh(layer.init), jax.eval_shape(_any_eval_mode).key, abstract(x))
 
 
-def is_plain_tree(tree: Any) -> bool:
-    """Whether `tree` is nested dicts of arrays, whose leaves paths can name and find again."""
-    return isinstance(tree, dict) and all(
-        isinstance(name, str)
-        and name
-        and "/" not in name
-        and (hasattr(branch, "dtype") or isinstance(branch, int | float) or is_plain_tree(branch))
-        for name, branch in tree.items()
-    )
-
-
-def require_only(tree_name: str, tree: Mapping[str, Any], names: Collection[str]) -> None:
-    """Refuse entries that nothing would read: they mean that the tree is another model's."""
-    extra = [name for name in tree if name not in names]
-    if extra:
-        raise LayerError(f"got {tree_name} with {extra}, which it has no use for. {WRONG_TREE}")
-
-
 def _any_eval_mode() -> Mode:
     return eval_mode(jax.random.key(0))
-
-
-def require_signature(fn: Any, name: str, parameters: str) -> None:
-    try:
-        inspect.signature(fn).bind(*parameters.split())
-    except TypeError:
-        got = f"one of {inspect.signature(fn)}" if callable(fn) else f"{fn!r:.60}"
-        raise TypeError(
-            f"A layer's {name} must be a function of ({parameters}), but got {got}. Pairs of "
-            f"another shape, such as stax's, can be wrapped with jc.layer(fn, init)."
-        ) from None
-
-
-@contextlib.contextmanager
-def _blaming(layer: Layer) -> Iterator[None]:
-    try:
-        yield
-    except LayerError as error:
-        if not error.layer:
-            error.layer = layer.kind if layer.children or "\n" in repr(layer) else repr(layer)
-        raise
-
-
-def _checked_init(unchecked: Init, layer: Layer) -> Init:
-    def init(key: Array, x: PyTree) -> tuple[Params, State]:
-        with _blaming(layer):
-            result = unchecked(as_key(key), abstract(x))
-            if not (_is_pair(result) and all(map(is_plain_tree, result))):
-                raise LayerError(
-                    f"init must give params and state as dicts of arrays, such as "
-                    f"{{'scale': array}}, with no '/' in a name, but gave {describe(result):.200}."
-                )
-        params, state = result
-        if layer.rebuild is None:  # A container's children have settled their own.
-            state = settle_dtypes(layer.apply, params, state, abstract(x))
-        return params, state
-
-    return init
-
-
-def _checked_apply(unchecked: Apply, layer: Layer) -> Apply:
-    def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
-        if not isinstance(mode, Mode):
-            raise TypeError(
-                f"The last argument of apply must be jc.train_mode(key) or jc.eval_mode(), "
-                f"but got {type(mode).__name__}."
-            )
-        with _blaming(layer):
-            if not (isinstance(params, Mapping) and isinstance(state, Mapping)):
-                got = f"{type(params).__name__} and {type(state).__name__}"
-                raise LayerError(f"needs params and state as dicts, but got {got}. {WRONG_TREE}")
-            result = unchecked(params, state, x, mode)
-            if not (_is_pair(result) and isinstance(result[1], dict)):
-                raise LayerError(f"apply must give (y, state), but gave {describe(result):.200}.")
-        return result
-
-    return apply
-
-
-def _is_pair(result: Any) -> bool:
-    return isinstance(result, tuple) and len(result) == 2

@@ -77,8 +77,8 @@ def _holding(layer: Layer, weights: Mapping[str, Any]) -> Layer:
         copies = {path: jnp.array(held[path], leaf.dtype) for path, leaf in shapes.items()}
         return arrange(copies, params, state)
 
-    digests = tuple(map(array_digest, held.values()))
-    known = fingerprint(layer, tuple(held), digests) if all(digests) else None
+    values = fingerprint(inner={path: array_digest(leaf) for path, leaf in held.items()})
+    known = fingerprint(inner={"layer": layer.fingerprint, "weights": values})
     return amend(layer, init=init, without_weights=layer, fingerprint=known)
 
 

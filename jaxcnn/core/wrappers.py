@@ -120,6 +120,6 @@ def wrapper(
         wrapped=inner,
         rewrap=wrap,
         op=op,
-        fingerprint=fingerprint(wrap, inner),
+        fingerprint=fingerprint(wrap, inner={"wrapped": inner.fingerprint}),
         arguments=lambda: [repr(inner)],
     )

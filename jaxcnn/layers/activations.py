@@ -8,14 +8,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcnn.core import ops
-from jaxcnn.core.factory import factory
-from jaxcnn.core.layer import Layer, Params, as_layer, is_factory
+from jaxcnn.core.layer import Layer, Params, as_layer, factory, is_factory
 from jaxcnn.core.printing import format_value
 from jaxcnn.core.settings import require_number
 from jaxcnn.kernels.gelu import exact_gelu
 from jaxcnn.layers.base import (
     Weight,
-    in_channels,
     on_array,
     per_channel,
     plain,
@@ -57,13 +55,13 @@ def elementwise(fn: Callable[[Array], Array], *, op: ops.Op | None = None) -> La
         raise TypeError(f"elementwise needs a function, but got {format_value(fn):.80}.")
     if op is None:
         op = next((known for function, known in _KNOWN_FUNCTIONS if function is fn), None)
-    return plain(op, lambda x, mode: fn(x))
+    return plain(lambda x, mode: fn(x), op=op)
 
 
 @factory
 def relu() -> Layer:
     """`max(x, 0)`."""
-    return on_array(ops.Activation("relu"), jax.nn.relu)
+    return on_array(jax.nn.relu, op=ops.Activation("relu"))
 
 
 @factory
@@ -89,7 +87,9 @@ def prelu(slope: ArrayLike = 0.25) -> Layer:
         return widened(lambda x: jax.nn.leaky_relu(x, slopes.astype(x.dtype)), x)
 
     start = jax.nn.initializers.constant(slope)
-    return weighted(ops.Activation("prelu"), {"slope": Weight((in_channels,), start)}, forward)
+    return weighted(
+        lambda shape: {"slope": Weight(shape[-1:], start)}, forward, op=ops.Activation("prelu")
+    )
 
 
 @factory
@@ -178,4 +178,4 @@ def threshold_relu(threshold: ArrayLike | None = None) -> Layer:
 
 def _on_floats(op: ops.Op, fn: Callable[[Array], Array]) -> Layer:
     """Compute in at least float32, and give the input's dtype whatever the settings' is."""
-    return on_array(op, lambda x: widened(fn, require_float(x)))
+    return on_array(lambda x: widened(fn, require_float(x)), op=op)

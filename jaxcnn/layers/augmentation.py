@@ -14,9 +14,8 @@ from jax.typing import ArrayLike
 
 from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.factory import factory
 from jaxcnn.core.geometry import spatial_size
-from jaxcnn.core.layer import Layer
+from jaxcnn.core.layer import Layer, factory
 from jaxcnn.core.mode import fold
 from jaxcnn.core.settings import require_choice, require_int, require_number
 from jaxcnn.kernels.dtypes import as_float, widen
@@ -193,7 +192,7 @@ def _black_and_white(x: Array, white: ArrayLike | None) -> tuple[ArrayLike, Arra
 
 
 def _on_images(op: ops.Augmentation, fn: Callable[[Array, Array], Array]) -> Layer:
-    return random(op, fn, check=lambda x: spatial_size(x.shape, 2))
+    return random(fn, op=op, check=lambda x: spatial_size(x.shape, 2))
 
 
 def _symmetric(key: Array, draws: int, samples: int) -> Array:

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.nn import initializers
 
+from jaxcnn.core.contract import WRONG_TREE, require_only
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.layer import WRONG_TREE, Layer, Params, Sketch, State, require_only
+from jaxcnn.core.layer import Layer, Params, Sketch, State
 from jaxcnn.core.mode import Mode, fold
 from jaxcnn.core.ops import Op
 from jaxcnn.core.shapes import PyTree, describe
@@ -35,33 +36,20 @@ def he_uniform(key: Array, shape: Shape, dtype: Any) -> Array:
     return lecun_uniform(key, shape, dtype, gain=2)
 
 
-#: The length of a weight's axis: a number, or a function of the number of input channels.
-Length = int | Callable[[int], int]
-
-
-def in_channels(count: int) -> int:
-    """The `Length` of an axis that has one entry for each input channel."""
-    return count
-
-
 class Weight(NamedTuple):
-    axes: tuple[Length, ...]
+    shape: Sketch
     init: Initializer
 
-    def shape(self, channels: int) -> Shape:
-        return tuple(n(channels) if callable(n) else int(n) for n in self.axes)
 
-    @property
-    def sketch(self) -> Sketch:
-        return tuple(None if callable(n) else int(n) for n in self.axes)
-
-
-Weights = Mapping[str, Weight]
+#: Gives a layer's weights, or its statistics, by name from the shape of its input.
+Weights = Callable[[Sketch], dict[str, Weight]]
 #: Refuses the shape of an input that the layer cannot take.
 Check = Callable[[Shape], object]
 
 
-def plain(op: Op | None, fn: Callable[[PyTree, Mode], PyTree], *, by_sample: bool = False) -> Layer:
+def plain(
+    fn: Callable[[PyTree, Mode], PyTree], *, op: Op | None = None, by_sample: bool = False
+) -> Layer:
     """A layer with no params and no state. `by_sample` says that it keeps the batch axis."""
 
     def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
@@ -73,12 +61,14 @@ def plain(op: Op | None, fn: Callable[[PyTree, Mode], PyTree], *, by_sample: boo
     return Layer(lambda key, x: ({}, {}), wrapped, op=op, weight_shapes={})
 
 
-def on_array(op: Op, fn: Callable[[Array], Array]) -> Layer:
+def on_array(fn: Callable[[Array], Array], *, op: Op | None = None) -> Layer:
     """A plain layer that maps one array to another, the same in both modes."""
-    return plain(op, lambda x, mode: fn(jnp.asarray(require_array(x))), by_sample=True)
+    return plain(lambda x, mode: fn(jnp.asarray(require_array(x))), op=op, by_sample=True)
 
 
-def random(op: Op, fn: Callable[[Array, Array], Array], check: Callable[[Array], object]) -> Layer:
+def random(
+    fn: Callable[[Array, Array], Array], check: Callable[[Array], object], *, op: Op | None = None
+) -> Layer:
     """A plain layer that checks `x`, and is `fn(key, x)` in training and else the identity."""
 
     def maybe(x: PyTree, mode: Mode) -> Array:
@@ -86,7 +76,11 @@ def random(op: Op, fn: Callable[[Array, Array], Array], check: Callable[[Array],
         check(x)
         return fn(mode.require_key(), x) if mode.training else x
 
-    return plain(op, maybe, by_sample=True)
+    return plain(maybe, op=op, by_sample=True)
+
+
+def no_weights(shape: Sketch) -> dict[str, Weight]:
+    return {}
 
 
 def require_features(shape: Shape) -> None:
@@ -94,23 +88,31 @@ def require_features(shape: Shape) -> None:
 
 
 def weighted(
-    op: Op,
     weights: Weights,
     forward: Callable[[Params, Array], PyTree],
+    *,
+    op: Op | None = None,
     check: Check = require_features,
 ) -> Layer:
     """A layer with params and no state, the same in both modes."""
-    return stateful(op, weights, {}, lambda p, state, x, mode: (forward(p, x), {}), check)
+    return stateful(
+        weights, no_weights, lambda p, state, x, mode: (forward(p, x), {}), op=op, check=check
+    )
 
 
 def stateful(
-    op: Op,
     weights: Weights,
     statistics: Weights,
     forward: Callable[[Params, State, Array, Mode], tuple[PyTree, State]],
+    *,
+    op: Op | None = None,
     check: Check = require_features,
 ) -> Layer:
-    """A layer whose declared shapes both make its trees and check the ones that it is given."""
+    """A layer whose declared shapes both make its trees and check the ones that it is given.
+
+    A layer with an `op` is also asked for its weights on input `(None,)`, of unknown channels. It
+    answers with `None` for each length that depends on them.
+    """
 
     def init(key: Array, x: PyTree) -> tuple[Params, State]:
         check(require_float(x).shape)
@@ -123,15 +125,20 @@ def stateful(
         require_match("state", state, statistics, x.shape)
         return forward(params, state, x, mode)
 
-    shapes = sketches("params", weights) | sketches("state", statistics)
+    shapes = None if op is None else sketches(params=weights, state=statistics)
     return Layer(init, keep_batch_sharding(apply), op=op, weight_shapes=shapes)
 
 
-def sketches(tree_name: str, weights: Weights) -> dict[str, Sketch]:
-    return {f"{tree_name}/{name}": weight.sketch for name, weight in weights.items()}
+def sketches(**trees: Weights) -> dict[str, Sketch]:
+    """The shapes of the weights by path, as far as they are known without an input."""
+    return {
+        f"{tree_name}/{name}": weight.shape
+        for tree_name, weights in trees.items()
+        for name, weight in weights((None,)).items()
+    }
 
 
-def bias_weight(features: Length, use_bias: bool, bias_init: Initializer) -> dict[str, Weight]:
+def bias_weight(features: int | None, use_bias: bool, bias_init: Initializer) -> dict[str, Weight]:
     return {"bias": Weight((features,), bias_init)} if use_bias else {}
 
 
@@ -180,10 +187,9 @@ def require_rank(shape: Shape, least: int, axes: str) -> None:
 
 def draw(key: Array, weights: Weights, input_shape: Shape) -> dict[str, Array]:
     drawn = {}
-    for name, weight in weights.items():
-        shape = weight.shape(input_shape[-1])
+    for name, (shape, init) in weights(input_shape).items():
         try:
-            drawn[name] = jnp.asarray(weight.init(fold(key, name), shape, jnp.float32), jnp.float32)
+            drawn[name] = jnp.asarray(init(fold(key, name), shape, jnp.float32), jnp.float32)
         except (TypeError, ValueError) as error:
             raise LayerError(
                 f"could not initialise its {name} ({error}). An initialiser is a function of "
@@ -199,7 +205,7 @@ def draw(key: Array, weights: Weights, input_shape: Shape) -> dict[str, Array]:
 def require_match(
     tree_name: str, tree: Mapping[str, Any], weights: Weights, input_shape: Shape
 ) -> None:
-    needed = {name: weight.shape(input_shape[-1]) for name, weight in weights.items()}
+    needed = {name: weight.shape for name, weight in weights(input_shape).items()}
     got = jax.tree.map(jnp.shape, dict(tree))
     if got != needed:
         raise LayerError(

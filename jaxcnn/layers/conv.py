@@ -8,7 +8,6 @@ from jax import Array
 
 from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.factory import factory
 from jaxcnn.core.geometry import (
     Geometry,
     Padding,
@@ -18,12 +17,11 @@ from jaxcnn.core.geometry import (
     require_fit,
     spatial_size,
 )
-from jaxcnn.core.layer import Layer, Params
+from jaxcnn.core.layer import Layer, Params, Sketch, factory
 from jaxcnn.core.settings import require_choice, require_int
 from jaxcnn.kernels import conv as kernels
 from jaxcnn.layers.base import (
     Initializer,
-    Length,
     Shape,
     Weight,
     add_bias,
@@ -95,9 +93,7 @@ def depthwise_conv(
         as_size("kernel_size", kernel_size), stride, dilation, padding, causal=True
     )
     op = ops.Conv(geometry, None, padding_mode, use_bias)
-    return _convolution(
-        op, lambda inputs: inputs * multiplier, _sliding(op), kernel_init, bias_init
-    )
+    return _convolution(op, multiplier, _sliding(op), kernel_init, bias_init)
 
 
 @factory
@@ -174,17 +170,23 @@ def _sliding(op: ops.Conv) -> Convolve:
 
 def _convolution(
     op: ops.Conv | ops.ConvTranspose,
-    features: Length,
+    outputs: int,
     convolve: Convolve,
     kernel_init: Initializer,
     bias_init: Initializer,
 ) -> Layer:
+    """`outputs` counts the filters: in all or, with a group for each channel, in each group."""
     groups = op.groups
-    per_group: Length = 1 if groups is None else lambda inputs: inputs // groups
-    weights = {
-        "kernel": Weight((*op.window.size, per_group, features), kernel_init),
-        **bias_weight(features, op.use_bias, bias_init),
-    }
+
+    def weights(shape: Sketch) -> dict[str, Weight]:
+        inputs = shape[-1]
+        per_group: int | None
+        if groups is None:
+            per_group, features = 1, None if inputs is None else inputs * outputs
+        else:
+            per_group, features = None if inputs is None else inputs // groups, outputs
+        kernel = Weight((*op.window.size, per_group, features), kernel_init)
+        return {"kernel": kernel, **bias_weight(features, op.use_bias, bias_init)}
 
     def check(shape: Shape) -> None:
         spatial_size(shape, len(op.window.size))
@@ -195,4 +197,4 @@ def _convolution(
         kernel = jnp.asarray(params["kernel"], x.dtype)
         return add_bias(params, convolve(x, kernel, groups or x.shape[-1]))
 
-    return weighted(op, weights, forward, check)
+    return weighted(weights, forward, op=op, check=check)

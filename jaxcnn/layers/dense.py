@@ -7,8 +7,16 @@ from jax import Array
 
 from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.factory import factory
-from jaxcnn.core.layer import Layer, Params, State, as_layer, init_shapes, is_factory
+from jaxcnn.core.layer import (
+    Layer,
+    Params,
+    Sketch,
+    State,
+    as_layer,
+    factory,
+    init_shapes,
+    is_factory,
+)
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.settings import require_int
 from jaxcnn.layers.activations import elementwise
@@ -18,8 +26,8 @@ from jaxcnn.layers.base import (
     Weight,
     add_bias,
     bias_weight,
-    in_channels,
     lecun_uniform,
+    no_weights,
     require_features,
     stateful,
     zeros,
@@ -47,10 +55,9 @@ def dense(
     require_int("features", features)
     after = _as_activation(activation)
 
-    weights = {
-        "kernel": Weight((in_channels, features), kernel_init),
-        **bias_weight(features, use_bias, bias_init),
-    }
+    def weights(shape: Sketch) -> dict[str, Weight]:
+        kernel = Weight((shape[-1], features), kernel_init)
+        return {"kernel": kernel, **bias_weight(features, use_bias, bias_init)}
 
     def check(shape: Shape) -> None:
         require_features(shape)
@@ -60,7 +67,7 @@ def dense(
     def forward(params: Params, state: State, x: Array, mode: Mode) -> tuple[Array, State]:
         return after.apply({}, {}, add_bias(params, matmul(x, params["kernel"])), mode)
 
-    return stateful(ops.Dense(after.op, use_bias), weights, {}, forward, check)
+    return stateful(weights, no_weights, forward, op=ops.Dense(after.op, use_bias), check=check)
 
 
 def matmul(x: Array, kernel: Array) -> Array:

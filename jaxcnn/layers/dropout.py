@@ -7,8 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcnn.core import ops
-from jaxcnn.core.factory import factory
-from jaxcnn.core.layer import Layer
+from jaxcnn.core.layer import Layer, factory
 from jaxcnn.core.settings import require_number
 from jaxcnn.kernels.dtypes import widen
 from jaxcnn.kernels.masks import keep_mask
@@ -58,4 +57,4 @@ def _masking(op: ops.Dropout, mask_shape: Callable[[Shape], Shape]) -> Layer:
         gain = 1 / jnp.where(kept > 0, kept, 1)
         return jnp.where(keep, widen(x) * gain, 0).astype(x.dtype)
 
-    return random(op, drop, check=lambda x: mask_shape(require_float(x).shape))
+    return random(drop, op=op, check=lambda x: mask_shape(require_float(x).shape))

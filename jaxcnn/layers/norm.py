@@ -9,8 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.factory import factory
-from jaxcnn.core.layer import Layer, Params, State
+from jaxcnn.core.layer import Layer, Params, Sketch, State, factory
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.settings import require_int, require_number
 from jaxcnn.kernels.dtypes import widen
@@ -21,7 +20,6 @@ from jaxcnn.layers.base import (
     Weight,
     Weights,
     bias_weight,
-    in_channels,
     ones,
     per_channel,
     require_rank,
@@ -55,7 +53,9 @@ def batch_norm(
         (0.2, 1.1)
     """
     require_number("decay", decay, 0, 1)
-    statistics = {"mean": Weight((in_channels,), zeros), "var": Weight((in_channels,), ones)}
+
+    def statistics(shape: Sketch) -> dict[str, Weight]:
+        return {"mean": Weight(shape[-1:], zeros), "var": Weight(shape[-1:], ones)}
 
     def forward(params: Params, state: State, x: Array, mode: Mode) -> tuple[Array, State]:
         scale, bias = _scale_and_bias(params, x)
@@ -78,7 +78,9 @@ def batch_norm(
         }
 
     op = ops.BatchNorm(epsilon, decay, use_bias)
-    return stateful(op, _affine(op, scale_init, bias_init), statistics, forward, _require_channels)
+    return stateful(
+        _affine(op, scale_init, bias_init), statistics, forward, op=op, check=_require_channels
+    )
 
 
 @factory
@@ -95,7 +97,7 @@ def layer_norm(
         return standardize(x, *_scale_and_bias(params, x), (x.ndim - 1,), epsilon)[0]
 
     op = ops.LayerNorm(epsilon, use_bias)
-    return weighted(op, _affine(op, scale_init, bias_init), forward, _require_channels)
+    return weighted(_affine(op, scale_init, bias_init), forward, op=op, check=_require_channels)
 
 
 @factory
@@ -120,7 +122,7 @@ def group_norm(
         return standardize(x, *_scale_and_bias(params, x), spatial, epsilon, groups)[0]
 
     op = ops.GroupNorm(epsilon, groups, use_bias)
-    return weighted(op, _affine(op, scale_init, bias_init), forward, _require_channels)
+    return weighted(_affine(op, scale_init, bias_init), forward, op=op, check=_require_channels)
 
 
 @factory
@@ -131,8 +133,8 @@ def layer_scale(start: ArrayLike = 1.0) -> Layer:
     def forward(params: Params, x: Array) -> Array:
         return widened(lambda x: x * per_channel(params["scale"], x).astype(x.dtype), x)
 
-    scale = Weight((in_channels,), jax.nn.initializers.constant(start))
-    return weighted(ops.LayerScale(), {"scale": scale}, forward)
+    init = jax.nn.initializers.constant(start)
+    return weighted(lambda shape: {"scale": Weight(shape[-1:], init)}, forward, op=ops.LayerScale())
 
 
 def _affine(
@@ -141,8 +143,12 @@ def _affine(
     bias_init: Initializer,
 ) -> Weights:
     require_number("epsilon", op.epsilon, 0, above=True)
-    scale = Weight((in_channels,), scale_init)
-    return {"scale": scale, **bias_weight(in_channels, op.use_bias, bias_init)}
+
+    def weights(shape: Sketch) -> dict[str, Weight]:
+        scale = Weight(shape[-1:], scale_init)
+        return {"scale": scale, **bias_weight(shape[-1], op.use_bias, bias_init)}
+
+    return weights
 
 
 def _require_channels(shape: Shape) -> None:

@@ -10,7 +10,6 @@ from jax import Array
 
 from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.factory import factory
 from jaxcnn.core.geometry import (
     Geometry,
     Padding,
@@ -20,7 +19,7 @@ from jaxcnn.core.geometry import (
     require_fit,
     spatial_size,
 )
-from jaxcnn.core.layer import Layer
+from jaxcnn.core.layer import Layer, factory
 from jaxcnn.kernels import pool as kernels
 from jaxcnn.kernels.dtypes import widen
 from jaxcnn.kernels.window import Window
@@ -48,7 +47,7 @@ def max_pool(
     # Where windows overlap, one value's gradient is a sum over all those that it wins.
     overlaps = any(n > stride for n, stride in zip(geometry.size, geometry.stride, strict=True))
     forward = functools.partial(widened, maximum) if overlaps else maximum
-    return on_array(ops.MaxPool(geometry, ceil_mode), forward)
+    return on_array(forward, op=ops.MaxPool(geometry, ceil_mode))
 
 
 @factory
@@ -76,7 +75,7 @@ def avg_pool(
         counted = geometry.on(placed.input_size) if count_padding else _unpadded(placed)
         return (sums * (1 / _counts(placed, counted)).astype(sums.dtype)).astype(x.dtype)
 
-    return on_array(ops.AvgPool(geometry, ceil_mode, count_padding), average)
+    return on_array(average, op=ops.AvgPool(geometry, ceil_mode, count_padding))
 
 
 @factory
@@ -97,7 +96,7 @@ def adaptive_avg_pool(size: Size) -> Layer:
             y = kernels.average_cells(y, axis, cells) if length != cells else y
         return y.astype(x.dtype)
 
-    return on_array(ops.AdaptiveAvgPool(sizes), average)
+    return on_array(average, op=ops.AdaptiveAvgPool(sizes))
 
 
 @factory
@@ -107,7 +106,7 @@ def global_avg_pool(*, keep_axes: bool = False) -> Layer:
     def average(x: Array) -> Array:
         return require_float(x).mean(_spatial_axes(x), keepdims=keep_axes)
 
-    return on_array(ops.GlobalPool("mean", keep_axes), average)
+    return on_array(average, op=ops.GlobalPool("mean", keep_axes))
 
 
 @factory
@@ -119,7 +118,7 @@ def global_max_pool(*, keep_axes: bool = False) -> Layer:
         y = kernels.first_max(x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1]))
         return jnp.expand_dims(y, axes) if keep_axes else y
 
-    return on_array(ops.GlobalPool("max", keep_axes), maximum)
+    return on_array(maximum, op=ops.GlobalPool("max", keep_axes))
 
 
 def _spatial_axes(x: Array) -> tuple[int, ...]:

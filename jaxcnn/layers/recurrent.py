@@ -8,9 +8,9 @@ from jax import Array, lax
 from jax.nn import sigmoid
 
 from jaxcnn.core import ops
+from jaxcnn.core.contract import require_only
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.factory import factory
-from jaxcnn.core.layer import Layer, Params, State, afresh, require_only
+from jaxcnn.core.layer import Layer, Params, State, afresh, factory
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.settings import require_int
 from jaxcnn.core.shapes import PyTree, describe
@@ -21,7 +21,6 @@ from jaxcnn.layers.base import (
     Weights,
     bias_weight,
     draw,
-    in_channels,
     lecun_uniform,
     per_channel,
     require_float,
@@ -117,18 +116,18 @@ def gru(
         candidate = jnp.tanh(given[2] + reset * recalled[2])
         return (candidate + keep * (carry[0] - candidate),)
 
-    weights = _weights(features, 3, use_bias, kernel_init, bias_init)
-    if use_bias:
-        weights["recurrent_bias"] = weights["bias"]
-    return _recurrent(ops.Recurrent("gru", reverse), cell, weights, last, carry)
+    common = _weights(features, 3, use_bias, kernel_init, bias_init)
+    second = {"recurrent_bias": Weight((3 * features,), bias_init)} if use_bias else {}
+    op = ops.Recurrent("gru", reverse)
+    return _recurrent(op, cell, lambda shape: common(shape) | second, last, carry)
 
 
 def _weights(
     features: int, gates: int, use_bias: bool, kernel_init: Initializer, bias_init: Initializer
-) -> dict[str, Weight]:
+) -> Weights:
     width = gates * require_int("features", features)
-    return {
-        "kernel": Weight((in_channels, width), kernel_init),
+    return lambda shape: {
+        "kernel": Weight((shape[-1], width), kernel_init),
         "recurrent_kernel": Weight((features, width), kernel_init),
         **bias_weight(width, use_bias, bias_init),
     }
@@ -179,7 +178,7 @@ def _recurrent(op: ops.Recurrent, cell: Cell, weights: Weights, last: bool, carr
     def init(key: Array, inputs: PyTree) -> tuple[Params, State]:
         return draw(key, weights, unpack(inputs)[0].shape), {}
 
-    return Layer(init, keep_batch_sharding(apply), op=op, weight_shapes=sketches("params", weights))
+    return Layer(init, keep_batch_sharding(apply), op=op, weight_shapes=sketches(params=weights))
 
 
 def _start(given: PyTree, parts: int, blank: Array) -> tuple[Array, ...]:

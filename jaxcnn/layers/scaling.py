@@ -9,8 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.factory import factory
-from jaxcnn.core.layer import Layer
+from jaxcnn.core.layer import Layer, factory
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.settings import require_number
 from jaxcnn.core.shapes import PyTree
@@ -34,7 +33,7 @@ def rescale(factor: ArrayLike, offset: ArrayLike = 0.0) -> Layer:
         x = as_float(x)
         return (widen(x) * factor + offset).astype(x.dtype)
 
-    return on_array(ops.Elementwise(), scale)
+    return on_array(scale, op=ops.Elementwise())
 
 
 @factory
@@ -52,7 +51,7 @@ def normalize(mean: ArrayLike | Sequence[float], std: ArrayLike | Sequence[float
             raise LayerError(f"needs one mean and std per channel, but got input {x.shape}.")
         return ((widen(x) - centre) / deviation).astype(x.dtype)
 
-    return on_array(ops.Elementwise(), shift)
+    return on_array(shift, op=ops.Elementwise())
 
 
 @factory
@@ -63,7 +62,7 @@ def cast(dtype: DTypeLike) -> Layer:
     def convert(x: PyTree, mode: Mode) -> PyTree:
         return jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(target), x)
 
-    return plain(ops.Cast(target), convert)
+    return plain(convert, op=ops.Cast(target))
 
 
 def _numbers(values: ArrayLike | Sequence[float]) -> list:

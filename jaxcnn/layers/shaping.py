@@ -7,9 +7,8 @@ from jax import Array
 
 from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.factory import factory
 from jaxcnn.core.geometry import Size, as_pairs, as_size, spatial_size
-from jaxcnn.core.layer import Layer
+from jaxcnn.core.layer import Layer, factory
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.settings import require_choice, require_int
 from jaxcnn.core.shapes import PyTree, describe
@@ -21,7 +20,7 @@ from jaxcnn.layers.padding import PADDING_MODES, pad_positions
 @factory
 def identity() -> Layer:
     """Return the input."""
-    return plain(ops.Identity(), lambda x, mode: x)
+    return plain(lambda x, mode: x, op=ops.Identity())
 
 
 @factory
@@ -32,7 +31,7 @@ def flatten() -> Layer:
         require_rank(x.shape, 1, "(batch, ...)")
         return x.reshape(x.shape[0], math.prod(x.shape[1:]))
 
-    return on_array(ops.Flatten(), lay_out)
+    return on_array(lay_out, op=ops.Flatten())
 
 
 @factory
@@ -55,7 +54,7 @@ def reshape(shape: Sequence[int]) -> Layer:
             raise LayerError(f"cannot give that shape to samples of {x.shape[1:]}.")
         return x.reshape(x.shape[0], *solved)
 
-    return on_array(ops.Reshape(tuple(sizes)), rearrange)
+    return on_array(rearrange, op=ops.Reshape(tuple(sizes)))
 
 
 @factory
@@ -69,7 +68,7 @@ def select(index: int | str) -> Layer:
             return x[index]
         raise LayerError(f"needs a tuple or dict with that entry, but got {describe(x)}.")
 
-    return plain(ops.Select(index), pick)
+    return plain(pick, op=ops.Select(index))
 
 
 @factory
@@ -83,7 +82,7 @@ def pad(padding: int | Sequence[int | tuple[int, int]], mode: str = "zeros") -> 
         spatial_size(x.shape, len(pairs))
         return pad_positions(x, pairs, mode)
 
-    return on_array(ops.Pad(pairs, mode), extend)
+    return on_array(extend, op=ops.Pad(pairs, mode))
 
 
 @factory
@@ -106,4 +105,4 @@ def upsample(factor: Size, method: str = "nearest") -> Layer:
             return widened(lambda x: resize.repeat(x, factors), x)
         return resize.interpolate(require_float(x), factors)
 
-    return on_array(ops.Upsample(factors, method), enlarge)
+    return on_array(enlarge, op=ops.Upsample(factors, method))

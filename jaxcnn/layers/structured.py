@@ -6,7 +6,7 @@ are those of its small matrices. It starts at σ = √min(fan_in, fan_out) / fan
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,18 +16,15 @@ from jax import Array
 
 from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.factory import factory
 from jaxcnn.core.geometry import ceil_div
-from jaxcnn.core.layer import Layer, Params
+from jaxcnn.core.layer import Layer, Params, Sketch, factory
 from jaxcnn.core.settings import require_int
 from jaxcnn.layers.base import (
     Initializer,
-    Length,
     Shape,
     Weight,
     add_bias,
     bias_weight,
-    in_channels,
     weighted,
     zeros,
 )
@@ -63,7 +60,9 @@ def low_rank_dense(
     def multiply(x: Array, first: Array, second: Array) -> Array:
         return contract("nr,ro->no", contract("ni,ir->nr", x, first), second)
 
-    shapes = (in_channels, rank), (rank, features)
+    def shapes(inputs: int | None) -> tuple[Sketch, Sketch]:
+        return (inputs, rank), (rank, features)
+
     return _structured("low_rank", shapes, multiply, features, use_bias, kernel_init, bias_init)
 
 
@@ -96,18 +95,16 @@ def monarch_dense(
 
     outputs = per_block("a width", require_int("features", features))
 
-    def inputs(width: int) -> int:
-        return per_block("an input width", width)
-
-    def middle(width: int) -> int:
-        return min(inputs(width), outputs)
+    def shapes(width: int | None) -> tuple[Sketch, Sketch]:
+        inputs = None if width is None else per_block("an input width", width)
+        middle = None if inputs is None else min(inputs, outputs)
+        return (blocks, inputs, middle), (blocks, middle, outputs)
 
     def multiply(x: Array, first: Array, second: Array) -> Array:
         count, (_, inputs, middle) = x.shape[0], first.shape
         mixed = contract("nbi,bim->nbm", x.reshape(count, blocks, inputs), first)
         return contract("nmb,bmo->nbo", mixed.reshape(count, middle, blocks), second)
 
-    shapes = (blocks, inputs, middle), (blocks, middle, outputs)
     return _structured("monarch", shapes, multiply, features, use_bias, kernel_init, bias_init)
 
 
@@ -134,19 +131,16 @@ def btt_dense(
         65536
     """
     require_int("rank", rank)
-    a, b = _two_factors(require_int("features", features))
 
-    def j(inputs: int) -> int:
-        return _two_factors(inputs)[0]
-
-    def i(inputs: int) -> int:
-        return _two_factors(inputs)[1]
+    def shapes(inputs: int | None) -> tuple[Sketch, Sketch]:
+        j, i = (None, None) if inputs is None else _two_factors(inputs)
+        a, b = _two_factors(features)
+        return (j, i, a, rank), (a, j, rank, b)
 
     def multiply(x: Array, first: Array, second: Array) -> Array:
         mixed = contract("nji,jias->njas", x.reshape(x.shape[0], *first.shape[:2]), first)
         return contract("njas,ajsb->nab", mixed, second)
 
-    shapes = (j, i, a, rank), (a, j, rank, b)
     return _structured("btt", shapes, multiply, features, use_bias, kernel_init, bias_init)
 
 
@@ -175,7 +169,7 @@ def scale_by_structure() -> optax.GradientTransformation:
 
 def _structured(
     family: str,
-    shapes: Sequence[tuple[Length, ...]],
+    shapes: Callable[[int | None], tuple[Sketch, Sketch]],
     multiply: Callable[[Array, Array, Array], Array],
     features: int,
     use_bias: bool,
@@ -184,17 +178,20 @@ def _structured(
 ) -> Layer:
     require_int("features", features)
     names = f"{family}_in", f"{family}_out"
-    factors = {
-        name: Weight(shape, kernel_init or _by_fans(name))
-        for name, shape in zip(names, shapes, strict=True)
-    }
+
+    def weights(shape: Sketch) -> dict[str, Weight]:
+        factors = {
+            name: Weight(factor, kernel_init or _by_fans(name))
+            for name, factor in zip(names, shapes(shape[-1]), strict=True)
+        }
+        return factors | bias_weight(features, use_bias, bias_init)
 
     def forward(params: Params, x: Array) -> Array:
         rows = jnp.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
         y = multiply(rows, *(params[name] for name in names))
         return add_bias(params, y.reshape(*x.shape[:-1], features))
 
-    return weighted(ops.Pointwise(), factors | bias_weight(features, use_bias, bias_init), forward)
+    return weighted(weights, forward, op=ops.Pointwise())
 
 
 def _fans(name: str, shape: Shape) -> tuple[int, int]:
