@@ -22,6 +22,12 @@ def flatten_paths(tree: PyTree) -> dict[str, Any]:
     }
 
 
+def leaves_under(leaves: Mapping[str, Any], path: str) -> dict[str, Any]:
+    """Those of `leaves` that are under `path`, by their paths from there."""
+    prefix = f"{path}/" if path else ""
+    return {at.removeprefix(prefix): leaf for at, leaf in leaves.items() if at.startswith(prefix)}
+
+
 def unflatten_paths(leaves: Mapping[str, Any]) -> dict[str, Any]:
     """Nested dicts from leaves by path."""
     tree: dict[str, Any] = {}

@@ -58,6 +58,66 @@ def test_saliency_by_hand():
     assert each(jnp.arange(2)).reshape(2, 4).tolist() == [[1] * 4, [0.25] * 4]
 
 
+#: One pixel of evidence for "yes" and one for "no". The first sample says no, and the second yes.
+EVIDENCE = np.float32([[[[1, 0], [0, 2]]], [[[2, 0], [0, 1]]]])
+ONE, TWO = np.float32([[1], [-1]]), np.float32([[-1, 1], [1, -1]])
+LOGIT = jc.dense(1, use_bias=False)
+HEADS = {
+    "one logit": (ONE, LOGIT, []),
+    "no class axis": (ONE, LOGIT, [jc.layer(lambda params, x: x[:, 0])]),
+    "sigmoid": (ONE, LOGIT, [jc.sigmoid(), jc.flatten()]),
+    "the user's sigmoid": (ONE, LOGIT, [jc.elementwise(lambda x: (1 + jnp.tanh(x / 2)) / 2)]),
+    "sigmoid inside dense": (ONE, jc.dense(1, use_bias=False, activation=jc.sigmoid()), []),
+    "one of two heads": (
+        ONE,
+        LOGIT,
+        [jc.parallel(a=jc.remat(jc.sigmoid()), b=jc.relu(), merge="dict"), jc.select("a")],
+    ),
+    "softmax": (TWO, jc.dense(2, use_bias=False), [jc.softmax()]),
+    "log-softmax": (TWO, jc.dense(2, use_bias=False), [jc.log_softmax()]),
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_every_head_explains_the_predicted_or_asked_class_however_sure(name):
+    kernel, head, after = HEADS[name]
+    model = jc.serial(jc.relu(), jc.global_avg_pool(), end=jc.serial(head, *after))
+    params = {"end": {"dense_0": {"kernel": kernel}}}
+    for x in (EVIDENCE, 1000 * EVIDENCE):
+        for classes, peaks in ((None, [1, 0]), (1, [0, 0]), (np.array([True, False]), [0, 1])):
+            heat = jc.grad_cam(model, params, {}, x, classes=classes)
+            assert heat[:, 0].tolist() == np.eye(2)[peaks].tolist()
+            assert jc.saliency(model, params, {}, x, classes).ravel().tolist() == [0.5] * 4
+
+
+@pytest.mark.parametrize("finish", [jax.nn.sigmoid, lambda logit: logit + 0.4])
+def test_a_head_of_the_users_own_may_give_probabilities_or_logits(finish):
+    head = jc.layer(lambda params, x: finish(x @ params["w"]), lambda key, x: {"w": ONE})
+    model = jc.serial(jc.relu(), jc.global_avg_pool(), head=jc.frozen(head))
+    # Both give between 0 and 0.5: "no" as a probability, and "yes" as a logit.
+    x = np.float32([[[[1, 0], [0, 1.5]]]])
+    expected = [0, 1] if finish is jax.nn.sigmoid else [1, 0]
+    assert jc.grad_cam(model, *model.init(KEY, x), x).ravel().tolist() == expected
+
+
+def test_pooled_probabilities_say_what_their_mean_says():
+    model = jc.serial(maps=jc.identity(), pixels=jc.sigmoid(), pool=jc.global_avg_pool())
+    x = np.float32([9, -1, -1, -1]).reshape(1, 2, 2, 1)  # A mean of 0.45, from a mean logit of 1.5
+    assert jc.grad_cam(model, {}, {}, x, "maps").ravel().tolist() == [0, 1, 1, 1]
+
+
+def test_per_pixel_scores_are_summed():
+    model = jc.serial(jc.relu(), head=jc.dense(3, use_bias=False), out=jc.softmax())
+    weights = {"head": {"kernel": np.float32([[3, 0, 1], [0, 2, -1]])}}, {}
+    assert jc.saliency(model, *weights, EVIDENCE).tolist() == [[[3, 2]]] * 2
+    assert jc.saliency(model, *weights, EVIDENCE, np.array([2, 0])).tolist() == [[[1, 1]], [[3, 0]]]
+    assert jc.saliency(model, *weights, EVIDENCE[:1], np.array([[[2, 1]]])).tolist() == [[[1, 2]]]
+    heat = jc.grad_cam(model, *weights, EVIDENCE, classes=2, normalize=False)
+    assert heat.tolist() == [[[1, 0]], [[2, 0]]]
+    with pytest.raises(ValueError, match=r"jc\.select"):
+        jc.saliency(jc.parallel(jc.relu(), jc.relu(), merge=None), {}, {}, EVIDENCE)
+
+
 def test_grad_cam_points_at_the_object():
     rng, labels = np.random.default_rng(0), np.arange(256) % 2
     x, centres = (
