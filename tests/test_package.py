@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "inference": {"core", "kernels", "training"},
     "sweeps": {"tables", "core", "io", "training", "inference"},
     "analysis": {"extras", "tables", "core", "kernels", "layers", "training", "sweeps"},
-    "models": {"extras", "core", "layers", "io", "data", "analysis"},
+    "models": {"extras", "core", "layers", "io", "data"},
 }
 
 

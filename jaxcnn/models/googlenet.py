@@ -6,11 +6,25 @@ from jaxcnn.core.combinators import parallel, serial
 from jaxcnn.core.layer import Layer
 from jaxcnn.layers.dropout import dropout
 from jaxcnn.layers.pool import global_avg_pool, max_pool
+from jaxcnn.layers.scaling import normalize
+from jaxcnn.layers.shaping import identity
 from jaxcnn.models.blocks import classifier, conv_norm_relu
 
+_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
-def googlenet(classes: int = 1000, *, width: int = 64, rate: ArrayLike = 0.2) -> Layer:
-    """GoogLeNet without its auxiliary heads. All its channels scale with `width`."""
+
+def googlenet(
+    classes: int = 1000,
+    *,
+    width: int = 64,
+    rate: ArrayLike = 0.2,
+    transform_input: bool | None = None,
+) -> Layer:
+    """GoogLeNet without its auxiliary heads. All its channels scale with `width`.
+
+    `transform_input` turns images normalised for ImageNet into ones from -1 to 1, as torchvision's
+    published weights need. `None` is like `False`, but `from_torch` then asks which is meant.
+    """
 
     def unit(features: int, size: int, stride: int = 1) -> list[Layer]:
         return conv_norm_relu(max(1, features * width // 64), size, stride, epsilon=1e-3)
@@ -25,8 +39,10 @@ def googlenet(classes: int = 1000, *, width: int = 64, rate: ArrayLike = 0.2) ->
             serial(max_pool(3, stride=1, padding=1), *unit(pooled, 1)),
         )
 
+    first = {} if transform_input is None else {"transform_input": _transform(transform_input)}
     halve = max_pool(3, stride=2, ceil_mode=True)
     body = serial(
+        **first,
         stem=serial(*unit(64, 7, 2), halve, *unit(64, 1), *unit(192, 3), halve),
         stage_3=serial(
             inception(64, (96, 128), (16, 32), 32),
@@ -49,3 +65,9 @@ def googlenet(classes: int = 1000, *, width: int = 64, rate: ArrayLike = 0.2) ->
         drop=dropout(rate),
     )
     return classifier(body, classes)
+
+
+def _transform(wanted: bool) -> Layer:
+    """`(x * std + mean - 0.5) / 0.5`, or nothing."""
+    centre = tuple((0.5 - m) / s for m, s in zip(_IMAGENET_MEAN, _IMAGENET_STD, strict=True))
+    return normalize(centre, tuple(0.5 / s for s in _IMAGENET_STD)) if wanted else identity()

@@ -16,11 +16,12 @@ import safetensors.numpy
 from jaxcnn import extras
 from jaxcnn.core.combinators import serial
 from jaxcnn.core.layer import Layer, Params, State
+from jaxcnn.core.matching import with_weights
 from jaxcnn.data.viewing import as_shown
 from jaxcnn.io.paths import local_path
+from jaxcnn.io.pytorch import from_torch
 from jaxcnn.layers.scaling import normalize, rescale
 from jaxcnn.models.convnext import convnext, convnext_atto, convnext_tiny
-from jaxcnn.models.pytorch import from_torch, split_modules
 from jaxcnn.models.resnet import resnet18, resnet34, resnet50, resnet101
 from jaxcnn.models.vgg import vgg11, vgg13, vgg16, vgg19
 
@@ -30,8 +31,8 @@ ARCHITECTURES: dict[str, Callable[..., Layer]] = {
     "resnet34": resnet34,
     "resnet50": resnet50,
     "resnet101": resnet101,
-    **_VGGS,
-    **{f"{name}_bn": partial(build, norm=True) for name, build in _VGGS.items()},
+    **{name: partial(build, sliding=True) for name, build in _VGGS.items()},
+    **{f"{name}_bn": partial(build, norm=True, sliding=True) for name, build in _VGGS.items()},
     "convnext_atto": convnext_atto,
     "convnext_femto": partial(convnext_atto, width=48),
     "convnext_pico": partial(convnext_atto, width=64),
@@ -41,18 +42,12 @@ ARCHITECTURES: dict[str, Callable[..., Layer]] = {
     "convnext_base": partial(convnext, depths=(3, 3, 27, 3), width=128),
 }
 
-# A safetensors file sorts its names. These give the order in which timm's siblings run.
-_RUNNING_ORDER = {
-    "resnet": "conv1 bn1 conv2 bn2 conv3 bn3 downsample layer1 layer2 layer3 layer4 fc",
-    "vgg": "features pre_logits fc1 fc2 head fc",
-    "convnext": "stem stages downsample blocks conv_dw norm mlp fc1 fc2 head fc",
-}
-
 
 @dataclass(frozen=True, repr=False)
 class Pretrained:
     """A model with its weights. It takes 0–255 images, through `scale`, `body` and `head`."""
 
+    #: Its `init` gives the published weights, so `fit` and `sweep` start from them.
     model: Layer
     params: Params
     state: State
@@ -112,22 +107,8 @@ def pretrained(name: str | os.PathLike[str]) -> Pretrained:
         tensors = safetensors.numpy.load_file(weights)
     except safetensors.SafetensorError as error:
         raise ValueError(f"{weights} is cut off or damaged ({error}).") from error
-    words = _RUNNING_ORDER[re.split("[^a-z]", architecture)[0]].split()
-
-    def place(module: str) -> list[float]:
-        parts = module.split(".")
-        return [
-            *(
-                int(p) if p.isdecimal() else words.index(p) if p in words else len(words)
-                for p in parts
-            ),
-            np.inf,
-        ]
-
-    modules = sorted(split_modules(tensors), key=place)
-    return Pretrained(
-        model, *from_torch(model, (1, height, width, channels), tensors, modules), height, *crop
-    )
+    params, state = from_torch(model, (1, height, width, channels), tensors)
+    return Pretrained(with_weights(model, params, state), params, state, height, *crop)
 
 
 def _fetch(name: str | os.PathLike[str], file: str) -> Path:

@@ -3,16 +3,21 @@
 from collections.abc import Sequence
 from functools import partial
 
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcnn.core.combinators import serial
+from jaxcnn.core.factory import factory
 from jaxcnn.core.layer import Layer
+from jaxcnn.core.mode import Mode
 from jaxcnn.layers.activations import relu
+from jaxcnn.layers.base import plain
 from jaxcnn.layers.conv import conv
 from jaxcnn.layers.dense import dense
 from jaxcnn.layers.dropout import dropout
 from jaxcnn.layers.norm import batch_norm
-from jaxcnn.layers.pool import adaptive_avg_pool, max_pool
+from jaxcnn.layers.patches import patches
+from jaxcnn.layers.pool import adaptive_avg_pool, global_avg_pool, max_pool
 from jaxcnn.layers.shaping import flatten
 from jaxcnn.models.blocks import classifier
 
@@ -24,8 +29,14 @@ def vgg(
     width: int = 64,
     norm: bool = False,
     rate: ArrayLike = 0.5,
+    sliding: bool = False,
 ) -> Layer:
-    """Stages of `depths` 3×3 convolutions, from `width` channels to 8 times as many."""
+    """Stages of `depths` 3×3 convolutions, from `width` channels to 8 times as many.
+
+    The dense layers take 7×7 maps, which is what 224 pixels give. Larger maps are pooled to that
+    size, as in torchvision. With `sliding`, as in timm, the dense layers see each 7×7 window, and
+    their outputs are averaged.
+    """
 
     def stage(index: int, depth: int) -> Layer:
         unit = [conv(width * min(2**index, 8), 3), *[batch_norm()] * norm, relu()]
@@ -33,8 +44,22 @@ def vgg(
 
     stages = {f"stage_{index + 1}": stage(index, depth) for index, depth in enumerate(depths)}
     hidden = [dense(64 * width), relu(), dropout(rate)]
-    neck = serial(adaptive_avg_pool(7), flatten(), *hidden * 2)
+    if sliding:
+        neck = serial(enlarge(7), patches(7), *hidden * 2, global_avg_pool())
+    else:
+        neck = serial(adaptive_avg_pool(7), flatten(), *hidden * 2)
     return classifier(serial(**stages, neck=neck), classes)
+
+
+@factory
+def enlarge(size: int) -> Layer:
+    """Stretch each side that is shorter than `size` to that, as an adaptive pool does."""
+
+    def stretch(x: Array, mode: Mode) -> Array:
+        sides = tuple(max(size, side) for side in x.shape[1:-1])
+        return adaptive_avg_pool(sides).apply({}, {}, x, mode)[0]
+
+    return plain(None, stretch)
 
 
 vgg11 = partial(vgg, depths=(1, 1, 2, 2, 2))

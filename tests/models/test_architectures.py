@@ -57,7 +57,9 @@ def test_each_overfits_a_batch_and_lowers_to_xlas_convolution(name):
     carry = jax.jit(init, compiler_options=rough)(KEY, x)
     traced = jax.jit(step).trace(carry, (x, y), KEY)
 
-    convolutions = sum("conv" in layer.kind for _, layer in walk(model))
+    convolutions = sum(
+        isinstance(layer.op, jc.ops.Conv | jc.ops.ConvTranspose) for _, layer in walk(model)
+    )
     for platform in ("cuda", "tpu"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert text.count("stablehlo.convolution") == max(0, 3 * convolutions - 1)

@@ -1,6 +1,8 @@
+import dataclasses
 import json
 
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
 import skimage.data
@@ -8,7 +10,7 @@ from PIL import Image
 
 import jaxcnn as jc
 from jaxcnn.models import hub
-from tests.helpers import ROOT, assert_close, assert_same, normal
+from tests.helpers import KEY, ROOT, assert_close, assert_same, normal
 
 DENSE = jc.serial(jc.flatten(), jc.dense(1, use_bias=False))
 
@@ -96,6 +98,18 @@ def test_a_real_network_gives_pytorchs_outputs():
         assert_close(got, theirs(torch.tensor(x[0]))[0].detach().numpy())
 
 
+def test_an_order_that_cannot_be_followed_is_refused():
+    own_flatten = jc.layer(lambda params, x: x.reshape(len(x), -1))
+    flip, tensors = jc.layer(lambda params, x: x[:, ::-1]), {"0.weight": np.arange(4.0)[None]}
+    for layers in ([own_flatten], [jc.flatten(), flip], [jc.reshape((4,))]):
+        with pytest.raises(ValueError, match=r"order .*cannot"):
+            jc.models.from_torch(jc.serial(*layers, jc.dense(1)), (1, 1, 2, 2), tensors)
+    misnamed = dataclasses.replace(jc.relu(), kind="reshape")
+    model = jc.serial(jc.flatten(), misnamed, jc.dense(1, use_bias=False))
+    params, _ = jc.models.from_torch(model, (1, 1, 2, 2), tensors)
+    assert params["dense_0"]["kernel"].ravel().tolist() == [0, 2, 1, 3]
+
+
 def write_timm_folder(folder, monkeypatch):
     """A one-block ResNet in timm's form, under the name of a real one."""
     monkeypatch.setitem(
@@ -137,6 +151,15 @@ def test_a_local_folder_with_its_own_preprocessing(tmp_path, monkeypatch):
         jc.activations(found.model, found.params, found.state, x[None], "scale")[0],
         (x / 255 - 0.5) * 4,
     )
+
+
+def test_fit_starts_from_the_published_weights_and_a_new_head_does_not(tmp_path, monkeypatch):
+    write_timm_folder(tmp_path, monkeypatch)
+    base, x = jc.models.pretrained(tmp_path), normal(2, 8, 8, 3)
+    assert_same(jc.fit(base.model, optax.sgd(0.0), (x, np.arange(2)), key=KEY).params, base.params)
+    probe = jc.replace(jc.replace(base.model, "head", lambda _: jc.dense(2)), "body", jc.frozen)
+    expected = jc.transfer(probe, KEY, x, base.params, base.state, fresh=["head"])
+    assert_close(probe.init(KEY, x), expected)
 
 
 def test_an_unknown_architecture_lists_the_known_ones(tmp_path):
