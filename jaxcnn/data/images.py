@@ -48,7 +48,8 @@ def image_reader(
     if page is not None and not (isinstance(page, int | np.integer) and page >= 0):
         raise ValueError(f"page must be an integer from 0, but got {page!r}.")
     require_range(value_range)
-    return functools.partial(_read, *map(int, sides), grey, crop, value_range, page)
+    height, width = map(int, sides)
+    return functools.partial(_read, height, width, grey, crop, value_range, page)
 
 
 def _read(

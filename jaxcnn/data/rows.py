@@ -31,5 +31,11 @@ class Rows(np.lib.mixins.NDArrayOperatorsMixin):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(isinstance(out, Rows) for out in options.get("out", ())):
+            raise TypeError("These rows are read-only. Load a copy with np.asarray.")
+        loaded = [np.asarray(value) if isinstance(value, Rows) else value for value in inputs]
+        return getattr(ufunc, method)(*loaded, **options)
+
     def __repr__(self) -> str:
         return f"Rows({self.dtype} {self.shape}, on disk)"

@@ -226,7 +226,7 @@ def _convert(slot: Slot, module: Tensors) -> Tensors:
 
 def _require_no_sliding(slot: Slot, module: Tensors) -> None:
     """A convolution stands in for a dense layer only while it covers its whole input."""
-    is_window = math.prod(np.shape(module.get("weight"))[2:]) > 1
+    is_window = math.prod(np.shape(module.get("weight", ()))[2:]) > 1
     if isinstance(slot.layer.op, ops.Dense) and is_window and slot.features.shrunk:
         raise ValueError(
             "its weight is a convolution's, which would slide over the maps that the model "

@@ -70,7 +70,8 @@ def running_order(
 
     def arrange(names: list[str], depth: int, start: int) -> list[str]:
         children, own = _by_child(names, depth)
-        queues, done = _queues(list(children), families, in_order), []
+        queues = _queues(list(children), families, in_order)
+        done: list[str] = []
         while queues:
             at = start + len(done)
             options = {q[0]: arrange(children[q[0]], depth + 1, at) for q in queues}

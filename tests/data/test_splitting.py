@@ -2,10 +2,12 @@ import tracemalloc
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import jaxcnn as jc
-from tests.helpers import assert_same
+from jaxcnn.data.rows import Rows
+from tests.helpers import KEY, assert_close, assert_same, blobs, linear_model
 
 RNG = np.random.default_rng(0)
 COUNT = 1000
@@ -100,6 +102,19 @@ def test_memory_mapped_arrays_stay_on_the_disk(tmp_path):
     assert_same(x / 2, expected / 2)
     for index in (3, np.s_[2:9:3], [4, 1], np.s_[:2, 0], np.s_[[4, 1], 0, 0], np.s_[..., 0]):
         assert_same(x[index], expected[index])
+
+
+def test_a_memory_mapped_split_trains_like_one_in_memory(tmp_path, monkeypatch):
+    images, labels = blobs(20)
+    np.save(tmp_path / "images.npy", images)
+    monkeypatch.setattr(Rows, "__array__", lambda *_, **__: pytest.fail("All rows were loaded."))
+
+    def fit(images):
+        train, held = jc.data.split((images, labels), 0.2)
+        run = jc.fit(linear_model(), optax.sgd(0.1), train, validation=held, key=KEY, batch_size=4)
+        return run.params, jc.predict(linear_model(), run.params, run.state, held[0])
+
+    assert_close(fit(np.load(tmp_path / "images.npy", mmap_mode="r")), fit(images))
 
 
 @pytest.mark.parametrize(
