@@ -1,10 +1,9 @@
 import numpy as np
-import optax
 import pytest
 from PIL import Image
 
 import jaxcnn as jc
-from tests.helpers import KEY, linear_model
+from jaxcnn.training.batches import open_training_data
 
 
 def lay_out(root, splits):
@@ -71,12 +70,12 @@ def test_classes_given_by_the_user(tmp_path):
             jc.data.image_folder(tmp_path / "other", 1, classes=classes)
 
 
-def test_fit_refuses_folders_that_number_their_classes_apart(tmp_path):
+def test_training_refuses_folders_that_number_their_classes_apart(tmp_path):
     monday, friday = lay_out(tmp_path, {"monday": "ant cat", "friday": "cat"})
     for train in (monday.stream(2), monday.arrays()):
         for validation in (friday.stream(2), friday.arrays()):
             with pytest.raises(ValueError, match="classes="):
-                jc.fit(linear_model(2), optax.sgd(0.1), train, validation=validation, key=KEY)
+                open_training_data(train, validation, batch_size=2, passes=1)
 
 
 def test_labels_carry_their_classes_until_they_become_something_else(tmp_path):
