@@ -34,8 +34,7 @@ def main(
     base = jc.models.pretrained(name)
     model = jc.replace(base.model, "head", lambda _: jc.dense(len(classes)))
     probe = jc.replace(model, "body", jc.frozen)
-    params, state = jc.transfer(probe, KEY, images, base.params, base.state, fresh=["head"])
-    head_only = jc.fit(probe, optax.adam(1e-2), train, params=params, state=state, **options)
+    head_only = jc.fit(probe, optax.adam(1e-2), train, **options)
 
     # Then train it all, the body more gently than the head.
     def adam(peak):
@@ -57,7 +56,8 @@ def main(
         out / "grad_cam.png"
     )
 
-    scratch = jc.fit(model, adam(1e-3), train, **options)
+    params, state = jc.transfer(model, KEY, images, {}, {}, fresh=["body", "head"])
+    scratch = jc.fit(model, adam(1e-3), train, params=params, state=state, **options)
     runs = {
         "head only": (probe, head_only),
         "fine-tuned": (model, run),
