@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcnn.core import ops
-from jaxcnn.core.factory import factory
 from jaxcnn.core.geometry import require_fit, spatial_size
-from jaxcnn.core.layer import Layer
+from jaxcnn.core.layer import Layer, factory
 from jaxcnn.layers.base import on_array, widened
 
 
@@ -28,4 +27,4 @@ def patches(size: int) -> Layer:
         taps = itertools.product(range(size), repeat=2)
         return jnp.concatenate([x[:, i : i + height, j : j + width] for i, j in taps], -1)
 
-    return on_array(Patches(window), lambda x: widened(gather, x))
+    return on_array(lambda x: widened(gather, x), op=Patches(window))

@@ -7,8 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcnn.core.combinators import serial
-from jaxcnn.core.factory import factory
-from jaxcnn.core.layer import Layer
+from jaxcnn.core.layer import Layer, factory
 from jaxcnn.core.mode import Mode
 from jaxcnn.layers.activations import relu
 from jaxcnn.layers.base import plain
@@ -59,7 +58,7 @@ def enlarge(size: int) -> Layer:
         sides = tuple(max(size, side) for side in x.shape[1:-1])
         return adaptive_avg_pool(sides).apply({}, {}, x, mode)[0]
 
-    return plain(None, stretch)
+    return plain(stretch)
 
 
 vgg11 = partial(vgg, depths=(1, 1, 2, 2, 2))
