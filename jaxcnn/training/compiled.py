@@ -14,19 +14,19 @@ import jax
 
 from jaxcnn.core.layer import afresh
 from jaxcnn.core.shapes import PyTree, abstract
-from jaxcnn.training.traces import Constants, count_operations, trace_key
+from jaxcnn.training.traces import count_operations, has_constants, trace_key, with_own_constants
 
 # A program holds memory and memory mappings roughly in proportion to its operations, and Linux
 # allows a process about 65,000 mappings.
 MAX_PROGRAMS = 64
 MAX_OPERATIONS = 40_000
 
+# With these, JAX runs the function itself, an operation at a time.
 _DEBUGGING_FLAGS = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
 
 
 class _Entry(NamedTuple):
     program: jax.stages.Compiled
-    constants: Constants
     operations: int
 
 
@@ -40,14 +40,13 @@ class Function:
     def __init__(
         self, fn: Callable[..., PyTree], identity: Hashable | None, options: dict[str, Any]
     ) -> None:
-        # JAX has no trace of a new function, and drops all that it keeps for one when it is freed.
-        self._jitted = jax.jit(afresh(fn), **options)
-        self._identity, self._options = identity, tuple(sorted(options.items()))
+        self._fn, self._identity, self._options = fn, identity, options
+        self._for_debugging = self._jit(fn)
         self._programs: dict[Hashable, jax.stages.Compiled] = {}
 
     def __call__(self, *args: PyTree) -> PyTree:
         if any(getattr(jax.config, flag) for flag in _DEBUGGING_FLAGS):
-            return self._jitted(*args)  # These run the function itself, an operation at a time.
+            return self._for_debugging(*args)
         return self._program(args)(*args)
 
     def output_shape(self, *args: PyTree) -> PyTree:
@@ -63,18 +62,24 @@ class Function:
         return program
 
     def _find_or_compile(self, signature: Hashable, args: Any) -> jax.stages.Compiled:
-        traced = self._jitted.trace(*args) if self._identity is None else None
+        traced = self._jit(self._fn).trace(*args) if self._identity is None else None
         computation = self._identity if traced is None else trace_key(traced)
         context = tuple(jax.config.values.items()), jax.sharding.get_mesh()
-        key = computation, signature, self._options, context
+        key = computation, signature, tuple(sorted(self._options.items())), context
         with _lock:
             entry = _entries.get(key)
-        if entry is None or not entry.constants.are_unchanged():
+        if entry is None:
             # Compiling takes seconds, so it holds no lock. Two threads may then compile the same.
-            traced = traced or self._jitted.trace(*args)
-            entry = _Entry(traced.lower().compile(), Constants(traced), count_operations(traced))
+            traced = traced or self._jit(self._fn).trace(*args)
+            if has_constants(traced.jaxpr):
+                traced = self._jit(with_own_constants(traced)).trace(*args)
+            entry = _Entry(traced.lower().compile(), count_operations(traced.jaxpr.jaxpr))
         _remember(key, entry)
         return entry.program
+
+    def _jit(self, fn: Callable[..., PyTree]) -> jax.stages.Wrapped:
+        # JAX has no trace of a new function, and drops all that it keeps for one when it is freed.
+        return jax.jit(afresh(fn), **self._options)
 
 
 def jit(fn: Callable[..., PyTree], identity: Hashable | None = None, **options: Any) -> Function:

@@ -1,14 +1,23 @@
 """A traced function as a value: equal for two traces only if they compute the same."""
 
 import hashlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, primitives
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Literal,
+    jaxpr_as_fun,
+    primitives,
+    subjaxprs,
+)
 
 from jaxcnn.core.mode import is_key
+from jaxcnn.core.shapes import PyTree
 
 _CUSTOM_DERIVATIVES = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
 
@@ -22,45 +31,53 @@ def trace_key(traced: jax.stages.Traced) -> Hashable:
     return jax.tree.structure(traced.out_info), _value_key(traced.jaxpr)
 
 
-def count_operations(traced: jax.stages.Traced) -> int:
+def count_operations(jaxpr: Jaxpr) -> int:
     """The number of operations, those inside loops and calls included."""
-    return sum(len(jaxpr.eqns) for jaxpr, _ in _walk(traced.jaxpr))
+    return len(jaxpr.eqns) + sum(map(count_operations, subjaxprs(jaxpr)))
 
 
-class Constants:
-    """The arrays that a trace closed over. Its program may read them where they lie."""
-
-    def __init__(self, traced: jax.stages.Traced) -> None:
-        self._arrays = [array for _, arrays in _walk(traced.jaxpr) for array in arrays]
-        self._contents = _value_key(self._arrays)
-
-    def are_unchanged(self) -> bool:
-        """Whether their owner has neither written to them nor donated them since."""
-        if any(isinstance(array, jax.Array) and array.is_deleted() for array in self._arrays):
-            return False
-        return _value_key(self._arrays) == self._contents
+def has_constants(value: Any) -> bool:
+    """Whether `value` is a trace that closed over arrays, itself or in a function that it calls."""
+    if not isinstance(value, ClosedJaxpr):
+        return False
+    settings = (setting for eqn in value.eqns for setting in eqn.params.values())
+    return bool(value.consts) or any(map(has_constants, settings))
 
 
-def _walk(value: Any) -> Iterator[tuple[Jaxpr, Sequence[Any]]]:
-    """Each jaxpr in `value`, at any depth, with its constants."""
-    if isinstance(value, tuple):
-        for item in value:
-            yield from _walk(item)
-    elif isinstance(value, ClosedJaxpr | Jaxpr):
-        jaxpr, constants = _open(value)
-        yield jaxpr, constants
-        for eqn in jaxpr.eqns:
-            yield from _walk(tuple(eqn.params.values()))
+def with_own_constants(traced: jax.stages.Traced) -> Callable[..., PyTree]:
+    """The traced function, reading copies of the arrays that it closed over.
+
+    A program reads such arrays where they lie, though their owner may change or donate them. And
+    while it holds JAX's float32 form of a float64 array, new traces get that form too.
+    """
+    jaxpr = _copy_constants(traced.jaxpr)
+    structure = jax.tree.structure(traced.out_info)
+    return lambda *args: structure.unflatten(jaxpr_as_fun(jaxpr)(*jax.tree.leaves(args)))
 
 
-def _open(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
-    return (jaxpr.jaxpr, jaxpr.consts) if isinstance(jaxpr, ClosedJaxpr) else (jaxpr, ())
+def _copy_constants(value: Any) -> Any:
+    if not has_constants(value):
+        return value
+    eqns = [
+        eqn.replace(params={name: _copy_constants(item) for name, item in eqn.params.items()})
+        for eqn in value.eqns
+    ]
+    return ClosedJaxpr(value.jaxpr.replace(eqns=eqns), list(map(_copy, value.consts)))
+
+
+def _copy(array: Any) -> Any:
+    if isinstance(array, jax.Ref):
+        return array
+    return (
+        jax.device_put(array, may_alias=False) if isinstance(array, jax.Array) else np.array(array)
+    )
 
 
 def _value_key(value: Any) -> Hashable:
-    if isinstance(value, ClosedJaxpr | Jaxpr):
-        jaxpr, constants = _open(value)
-        return _jaxpr_key(jaxpr), tuple(map(_array_key, constants))
+    if isinstance(value, ClosedJaxpr):
+        return _jaxpr_key(value.jaxpr), tuple(map(_array_key, value.consts))
+    if isinstance(value, Jaxpr):
+        return _jaxpr_key(value)
     if isinstance(value, tuple | list):
         return type(value), tuple(map(_value_key, value))
     if isinstance(value, np.ndarray | np.generic | jax.Array | float | complex):

@@ -82,6 +82,24 @@ def test_one_function_gives_todays_values():
     assert once(fn) == LONG + 1
 
 
+USES = {
+    "plain": lambda x, weights: x * weights,
+    "in a loop": lambda x, weights: jax.lax.fori_loop(0, 1, lambda _, y: y * weights, x),
+    "in remat": lambda x, weights: jax.checkpoint(lambda y: y * weights)(x),
+    "in a derivative rule": lambda x, weights: with_slope(weights)(x),
+    "in a new jit": lambda x, weights: jax.jit(lambda y: y * weights)(x),
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+@pytest.mark.parametrize(("shape", "dtype"), [((), "f8"), ((2,), "i8"), ((LONG,), "f8")], ids=str)
+def test_a_64_bit_array_that_is_changed_in_place(use, shape, dtype):
+    weights, ones = np.zeros(shape, dtype), np.ones(shape, np.float32)
+    for value in (1, 2):
+        weights[...] = value
+        assert once(lambda x: use(x, weights), ones).max() == value
+
+
 def test_a_program_outlives_the_arrays_that_it_was_compiled_with():
     for _ in range(2):
         weights = jnp.ones(LONG)
