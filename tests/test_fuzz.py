@@ -12,13 +12,13 @@ import optax
 import pytest
 import safetensors
 import safetensors.numpy
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jaxcnn as jc
 from jaxcnn.training.checkpoint import Checkpoints
 from tests.data.test_standard import IMAGES, idx
-from tests.helpers import KEY, ROOT, small_model
+from tests.helpers import KEY, ROOT, assert_same, small_model
 
 MOST_BYTES = 32 * 2**20
 VERSION_1 = ROOT / "tests/fixtures/version-1"
@@ -46,10 +46,10 @@ def damaged(content, changes):
 
 
 @contextlib.contextmanager
-def capped():
+def capped(*, may_refuse=True):
     tracemalloc.start()
     try:
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError) if may_refuse else contextlib.nullcontext():
             yield
         assert tracemalloc.get_traced_memory()[1] < MOST_BYTES
     finally:
@@ -63,16 +63,18 @@ def folder(tmp_path_factory):
 
 @fuzz
 @given(edits, st.sampled_from(["plain", "inside gzip", "the gzip"]))
+@example([], "inside gzip")
 def test_idx(folder, changes, where):
     whole = idx(IMAGES)
     content = damaged(gzip.compress(whole, mtime=0) if where == "the gzip" else whole, changes)
     (folder / "idx").write_bytes(gzip.compress(content) if where == "inside gzip" else content)
-    with capped():
+    with capped(may_refuse=bool(changes)):
         assert jc.data.read_idx(folder / "idx").nbytes <= len(whole) + 9
 
 
 @fuzz
 @given(edits, st.sampled_from(["train.bin", "fine_label_names.txt"]))
+@example([], "train.bin")
 def test_cifar(folder, changes, victim):
     files = {
         "train.bin": bytes(2 * 3074),
@@ -81,19 +83,23 @@ def test_cifar(folder, changes, victim):
     }
     for name, content in files.items():
         (folder / name).write_bytes(damaged(content, changes) if name == victim else content)
-    with capped():
+    with capped(may_refuse=bool(changes)):
         data = jc.data.cifar100(folder)
         assert data.train[1].max() < len(data.classes) == 100
 
 
 @fuzz
-@given(edits)
-def test_weights(folder, changes):
-    (folder / "weights").write_bytes(
-        damaged((VERSION_1 / "weights.safetensors").read_bytes(), changes)
-    )
-    with capped():
-        assert all(isinstance(tree, dict) for tree in jc.load(folder / "weights"))
+@given(edits, st.sampled_from([1, 2]))
+@example([], 1)
+@example([], 2)
+def test_weights(folder, changes, version):
+    whole = ROOT / f"tests/fixtures/version-{version}/weights.safetensors"
+    (folder / "weights").write_bytes(damaged(whole.read_bytes(), changes))
+    with capped(may_refuse=bool(changes)):
+        weights = jc.load(folder / "weights")
+        assert all(isinstance(tree, dict) for tree in weights)
+        if version == 2:
+            assert_same(weights, jc.load(whole))
 
 
 @fuzz
@@ -125,6 +131,7 @@ def _shapes():
     )
 
 
+FITS_DENSE = {"a.weight": np.ones((2, 2)), "a.bias": np.ones(2)}
 names = st.builds(
     "{}.{}".format,
     st.sampled_from(["a", "1", "a.1", ""]),
@@ -137,9 +144,10 @@ names = st.builds(
     st.dictionaries(names, st.lists(st.integers(0, 2), max_size=4).map(np.ones), max_size=3),
     st.integers(0, 3),
 )
+@example(FITS_DENSE, 0)
 def test_weight_conversion(tensors, choice):
     layer = [jc.dense(2), jc.conv_transpose(2, (1,), groups=2), jc.batch_norm(), jc.gru(1)][choice]
-    with capped():
+    with capped(may_refuse=tensors is not FITS_DENSE):
         converted = jc.models.from_torch(layer, (1, 1, 2), tensors)
         assert jax.tree.map(np.shape, converted) == jax.tree.map(
             np.shape, layer.init(KEY, (1, 1, 2))

@@ -168,7 +168,7 @@ class Stream:
             self._checks.append(check)
 
     def blocks(self, epoch: int, seeds: list[list[int]]) -> Iterator[Block]:
-        if epoch_setters(self.source) and not isinstance(self.source, Iterator):
+        if (epoch or epoch_setters(self.source)) and not isinstance(self.source, Iterator):
             self._opened = None  # It was opened before it knew the epoch.
         batches = self._read(at_epoch(self.source, epoch))
         for _, alike in itertools.groupby(batches, _shapes_and_dtypes):

@@ -36,7 +36,7 @@ def find_ignored_pixels(targets: PyTree) -> Array | None:
     if not maps:
         return None
     size = max((leaf.shape[:3] for leaf in maps), key=lambda shape: shape[1] * shape[2])
-    marks = [is_ignored(leaf).any(range(3, leaf.ndim)) for leaf in maps if leaf.shape[:3] == size]
+    marks = [is_ignored(leaf).all(range(3, leaf.ndim)) for leaf in maps if leaf.shape[:3] == size]
     return jnp.stack(marks).any(0)
 
 
@@ -44,7 +44,8 @@ def replace_ignored_pixels(tree: PyTree, ignored: Array) -> PyTree:
     """`tree`'s images, with a copy of another of their pixels in the place of each ignored one.
 
     A function that knows nothing of marks then sees real pixels alone, and in the proportions in
-    which they occur. Images of another resolution are treated by the nearest pixel.
+    which they occur. Images of another resolution go by the nearest pixel, and one that is
+    ignored whole becomes zeros.
     """
     count, height, width = ignored.shape
     sources = jax.vmap(_source_pixels)(ignored.reshape(count, -1)).reshape(ignored.shape)
@@ -59,7 +60,9 @@ def replace_ignored_pixels(tree: PyTree, ignored: Array) -> PyTree:
         source_rows, source_columns = jnp.divmod(sources[nearest], width)
         rows = jnp.where(ignored[nearest], source_rows * own_height // height, rows[None])
         columns = jnp.where(ignored[nearest], source_columns * own_width // width, columns[None])
-        return jnp.asarray(leaf)[jnp.arange(count)[:, None, None], rows, columns]
+        replaced = jnp.asarray(leaf)[jnp.arange(count)[:, None, None], rows, columns]
+        is_empty = jnp.expand_dims(ignored.all((1, 2)), range(1, leaf.ndim))
+        return jnp.where(is_empty, jnp.zeros_like(replaced), replaced)
 
     return jax.tree.map(replace, tree)
 

@@ -16,7 +16,7 @@ from jaxcnn.core.shapes import PyTree, describe
 from jaxcnn.kernels.dtypes import widen
 from jaxcnn.training import losses
 from jaxcnn.training.broadcasts import refuse_broadcasts
-from jaxcnn.training.ignored import find_ignored_pixels, is_ignored, replace_ignored_pixels
+from jaxcnn.training.ignored import find_ignored_pixels, replace_ignored_pixels
 from jaxcnn.training.labels import as_probabilities
 from jaxcnn.training.losses import Totals
 
@@ -117,7 +117,7 @@ class Objective:
             kept = ~marked
         if marked is not None:
             outputs, targets = replace_ignored_pixels((outputs, targets), marked)
-            targets = _as_before(targets, before_augment)
+            targets = _restore_booleans(targets, before_augment)
         return outputs, targets, kept
 
 
@@ -179,9 +179,8 @@ def _count_samples(*trees: PyTree) -> int:
     return next((len(leaf) for leaf in jax.tree.leaves(trees) if leaf.ndim), 0)
 
 
-def _as_before(targets: PyTree, before_augment: PyTree) -> PyTree:
-    """Undo what marking did to masks: an image that is ignored whole, and the loss of `bool`."""
-    targets = jax.tree.map(lambda y: jnp.where(is_ignored(y), jnp.zeros_like(y), y), targets)
+def _restore_booleans(targets: PyTree, before_augment: PyTree) -> PyTree:
+    """Marking turns a boolean mask into integers, on which `~mask` would mean something else."""
     if jax.tree.structure(targets) != jax.tree.structure(before_augment):
         return targets
 
