@@ -19,16 +19,16 @@ from jaxcnn.core.shapes import PyTree
 from jaxcnn.kernels.dtypes import as_float
 from jaxcnn.kernels.resize import sample
 from jaxcnn.layers.augmentation import random_boxes
-from jaxcnn.training.ignored import is_ignored, mark_ignored
-from jaxcnn.training.losses import class_weights
+from jaxcnn.training.ignored import mark_ignored
+from jaxcnn.training.labels import as_probabilities
 from jaxcnn.training.step import Augment, Batch
 
 
-def mixup(classes: int, alpha: ArrayLike = 0.2) -> Augment:
+def mixup(classes: int, alpha: ArrayLike = 0.2, *, ignore: int | None = None) -> Augment:
     """Blend each sample and its label with another's, by a share drawn from Beta(alpha, alpha).
 
     Images come back as floats on their old scale, and labels or masks as rows of `classes`
-    probabilities. A pixel that is ignored in either mask is ignored in the blend.
+    probabilities. Where either label is `ignore`, or is marked as ignored, so is the blend.
     """
     _require_mixing_settings(classes, alpha)
 
@@ -38,17 +38,18 @@ def mixup(classes: int, alpha: ArrayLike = 0.2) -> Augment:
 
         def mix(target: Array) -> Array:
             positions = x.shape[1:-1] if _is_mask(target, x) else ()
-            return _mix_labels(target, (len(x), *positions, classes), partner, share)
+            return _mix_labels(target, (len(x), *positions, classes), partner, share, ignore)
 
         return _blend(x, x[partner], share).astype(as_float(x).dtype), jax.tree.map(mix, y)
 
     return augment
 
 
-def cutmix(classes: int, alpha: ArrayLike = 1.0) -> Augment:
+def cutmix(classes: int, alpha: ArrayLike = 1.0, *, ignore: int | None = None) -> Augment:
     """Paste a box from another image over each image, and mix their labels by the box's area.
 
-    A mask gets the same box from the other's mask, and keeps its encoding.
+    A mask gets the same box from the other's mask, and keeps its encoding. `ignore` is as in
+    `mixup`.
     """
     _require_mixing_settings(classes, alpha)
 
@@ -65,7 +66,7 @@ def cutmix(classes: int, alpha: ArrayLike = 1.0) -> Augment:
             if _is_mask(target, x):
                 return _on_maps(paste, target)
             area = box.mean((1, 2, 3), dtype=jnp.float32)
-            return _mix_labels(target, (len(x), classes), partner, area)
+            return _mix_labels(target, (len(x), classes), partner, area, ignore)
 
         return paste(x), jax.tree.map(mix, y)
 
@@ -136,10 +137,12 @@ def _blend(first: Array, second: Array, share: Array) -> Array:
     return first * (1 - weight) + second * weight
 
 
-def _mix_labels(labels: Array, shape: tuple[int, ...], partner: Array, share: Array) -> Array:
+def _mix_labels(
+    labels: Array, shape: tuple[int, ...], partner: Array, share: Array, ignore: int | None
+) -> Array:
     """Rows of probabilities, of `shape`, that blend each sample's labels with its partner's."""
-    rows = class_weights(jax.ShapeDtypeStruct(shape, jnp.float32), labels)
-    ignored = is_ignored(jnp.asarray(labels)).reshape(*shape[:-1], -1).any(-1, keepdims=True)
+    rows = as_probabilities(jax.ShapeDtypeStruct(shape, jnp.float32), labels, ignore)
+    ignored = (rows == 0).all(-1, keepdims=True)
     return mark_ignored(_blend(rows, rows[partner], share), ignored | ignored[partner])
 
 

@@ -118,6 +118,22 @@ def test_mixup_blends_masks_and_keeps_ignored_pixels_out():
     assert_close(y["int32"][kept] @ np.arange(3), x[kept][:, 0])
 
 
+def test_mixup_does_not_blend_the_label_to_ignore():
+    masks = MASKS.copy()
+    masks[:, 0] = 255
+    _, y = quickly(jc.augment.mixup(3, ignore=255), KEY, PAINTED, masks)
+    assert_same(is_ignored(y).all(-1), masks == 255)
+
+
+def test_pixels_from_outside_teach_nothing():
+    # A model that sees nothing learns the classes' frequencies, and class 0 never occurs.
+    model, shift = jc.serial(jc.rescale(0.0), jc.dense(2)), jc.random_crop(6)
+    data, options = (PAINTED, np.ones_like(MASKS)), {"key": KEY, "epochs": 2, "batch_size": 6}
+    plain = jc.fit(model, optax.sgd(1.0), data, **options)
+    shifted = jc.fit(model, optax.sgd(1.0), data, augment=jc.augment.together(shift), **options)
+    assert_close(shifted.params, plain.params)
+
+
 def test_an_augmentation_may_make_the_labels_but_not_hide_bad_ones():
     x, y = blobs()
     options = {"model": linear_model(), "optimizer": optax.sgd(0.1), "key": KEY}
