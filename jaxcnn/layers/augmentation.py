@@ -24,9 +24,6 @@ from jaxcnn.kernels.resize import sample
 from jaxcnn.layers.base import random
 from jaxcnn.layers.padding import PADDING_MODES, pad_positions
 
-#: The kinds of layer that move pixels, which per-pixel targets must follow.
-MOVERS = ("random_flip", "random_crop", "random_affine")
-
 # Luma and the two chroma axes, from RGB.
 _TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 
