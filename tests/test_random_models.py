@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxcnn as jc
-from tests.helpers import KEY, assert_close, assert_same, jiggled, normal
+from tests.helpers import KEY, assert_close, assert_same, jiggled, normal, quickly
 from tests.layers.catalogue import CATALOGUE
 
 
@@ -32,8 +32,8 @@ def models(draw):
 @settings(max_examples=8)
 @given(models())
 def test_shapes_gradients_fusion_and_saving(tmp_path_factory, model):
-    x, mode, quick = normal(4, 5, 6, 3), jc.train_mode(KEY), {"xla_backend_optimization_level": 0}
-    params, state = jiggled(jax.jit(model.init, compiler_options=quick)(KEY, x))
+    x, mode = normal(4, 5, 6, 3), jc.train_mode(KEY)
+    params, state = jiggled(quickly(model.init, KEY, x))
     direction = jax.tree.map(lambda leaf: normal(*leaf.shape, seed=1), params)
 
     def measure(forward):
@@ -46,7 +46,7 @@ def test_shapes_gradients_fusion_and_saving(tmp_path_factory, model):
                 loss, (params,), (direction,), has_aux=True
             )[1]
 
-        return jax.device_get(jax.jit(both, compiler_options=quick)(params))
+        return quickly(both, params)
 
     (grads, y), slope = measure(lambda p: model.apply(p, state, x, mode)[0])
     (unfused_grads, unfused), _ = measure(lambda p: jc.activations(model, p, state, x, "", mode))

@@ -8,16 +8,14 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxcnn as jc
 from jaxcnn.core.layer import is_factory
-from tests.helpers import KEY, assert_close, jiggled, normal
+from tests.helpers import KEY, assert_close, jiggled, normal, quickly
 from tests.layers.catalogue import CATALOGUE
 
-# These programs are tiny, so compiling is all their cost.
-UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 ROWS = PartitionSpec("batch")
 
 
-def quickly(fn, *args):
-    return jax.device_get(jax.jit(fn, compiler_options=UNOPTIMISED)(*args))
+def stack(trees):
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
 def mesh_of(axis_type):
@@ -51,10 +49,13 @@ def test_every_transformation(name):
     def dot(tree):
         return sum(jax.tree.leaves(jax.tree.map(jnp.vdot, tree, direction)))
 
-    def twice(tree):
-        return jax.tree.map(lambda a: jnp.stack([a, a]), tree)
-
+    # Four cases: the params and the input above, or others.
+    others = jax.tree.map(lambda a, d: a + 0.1 * d, both, direction)
+    cases = [(p, v) for p in (params, others[0]) for v in (x, others[1])]
     gradient = jax.jit(jax.grad(loss))
+
+    def one_by_one(_, case):
+        return None, (forward(*case), gradient(case))
 
     def everything():
         return {
@@ -65,23 +66,26 @@ def test_every_transformation(name):
             "hessian": jax.hessian(lambda step: loss(along(step)))(0.0),
             "reverse twice": jax.grad(lambda step: dot(gradient(along(step))))(0.0),
             "checkpoint": jax.grad(jax.checkpoint(loss))(both),
-            "scan": jax.lax.scan(lambda _, both: (None, gradient(both)), None, twice(both))[1],
-            "vmap inputs": jax.vmap(forward, (None, 0))(params, twice(x)),
-            "vmap params": jax.vmap(forward, (0, None), axis_size=2)(twice(params), x),
-            "vmap both": jax.vmap(gradient)(twice(both)),
-            "vmap setting": jax.vmap(lambda v: forward(params, x, make(v)))(jnp.array([0.3, 0.3])),
+            "scan": jax.lax.scan(one_by_one, None, stack(cases))[1],
+            "vmap inputs": jax.vmap(forward, (None, 0))(params, stack([x, others[1]])),
+            "vmap params": jax.vmap(forward, (0, None), axis_size=2)(stack([params, others[0]]), x),
+            "vmap both": jax.vmap(gradient)(stack(cases)),
+            "vmap setting": jax.vmap(lambda v: forward(params, x, make(v)))(jnp.array([0.3, 0.2])),
+            "other setting": forward(params, x, make(0.2)),
         }
 
     with jax.numpy_rank_promotion("raise"):
         got = quickly(everything)
-    y, grads = got["jit"], got["grad"]
+    y, grads, (each_y, each_grads) = got["jit"], got["grad"], got["scan"]
     assert_close(got["jvp"], dot(grads), 1e-4)
     assert_close(got["hessian"], got["reverse twice"], 1e-4)
     assert_close(got["checkpoint"], grads)
-    for label in ("scan", "vmap both"):
-        assert_close(got[label], twice(grads))
-    for label in ("vmap inputs", "vmap params", "vmap setting"):
-        assert_close(got[label], twice(y))
+    assert_close(jax.tree.map(lambda a: a[0], got["scan"]), (y, grads))
+    assert (each_y[0] != each_y[1]).any()
+    assert_close(got["vmap inputs"], each_y[:2])
+    assert_close(got["vmap params"], each_y[::2])
+    assert_close(got["vmap both"], each_grads)
+    assert_close(got["vmap setting"], stack([y, got["other setting"]]))
 
     # Half precision in and out, with float32 statistics and gradients, even for a traced setting.
     def halved(value, params):
@@ -94,21 +98,21 @@ def test_every_transformation(name):
     assert half.dtype == (jnp.float32 if name == "cast" else jnp.bfloat16)
     assert all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves((half_grads, new_state)))
 
-    sharded = jax.device_put(x, NamedSharding(mesh_of(AxisType.Auto), ROWS))
-    assert_close(quickly(gradient, (params, sharded)), grads)
-    explicit = mesh_of(AxisType.Explicit)
+    auto, explicit = mesh_of(AxisType.Auto), mesh_of(AxisType.Explicit)
+    specs = PartitionSpec(), ROWS
+    manual = jax.shard_map(gradient, mesh=auto, in_specs=(specs,), out_specs=specs)
+    # By hand, each device gets a whole batch: those of the first two cases.
+    two_batches = np.concatenate([x, others[1]])
+    sharded = jax.device_put((x, two_batches), NamedSharding(auto, ROWS))
+    by_compiler, by_hand = quickly(
+        lambda a, b: (gradient((params, a)), manual((params, b))), *sharded
+    )
+    assert_close(by_compiler, grads)
+    summed = jax.tree.map(lambda a: a[0] + a[1], each_grads[0])
+    assert_close(by_hand, (summed, np.concatenate(each_grads[1][:2])))
     with jax.set_mesh(explicit):
-        traced = jax.jit(gradient).trace((params, jax.device_put(x, NamedSharding(explicit, ROWS))))
-        assert jax.tree.map(np.shape, traced.lower().out_info) == jax.tree.map(np.shape, grads)
-    manual = jax.shard_map(
-        gradient,
-        mesh=mesh_of(AxisType.Auto),
-        in_specs=((PartitionSpec(), ROWS),),
-        out_specs=(PartitionSpec(), ROWS),
-    )
-    assert jax.tree.map(np.shape, jax.jit(manual).lower(both).out_info) == jax.tree.map(
-        np.shape, grads
-    )
+        typed = jax.device_put(x, NamedSharding(explicit, ROWS))
+        assert_close(quickly(gradient, (params, typed)), grads)
 
     any_batch = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("n"), *shape[1:]), jnp.float32)
     exported = jax.export.export(jax.jit(lambda x: (infer(x), forward(params, x))))(any_batch)
