@@ -50,7 +50,11 @@ print(sorted(extras & set(sys.modules)))
 
 
 def test_every_public_name_has_a_docstring():
-    assert [name for name in jc.__all__ if not getattr(jc, name).__doc__] == []
+    for name in jc.__all__:
+        # A dataclass with none is given its signature instead.
+        docstring = getattr(jc, name).__doc__
+        assert docstring, name
+        assert not docstring.startswith(f"{name}("), name
 
 
 PAGES = [
