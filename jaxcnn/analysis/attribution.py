@@ -1,5 +1,6 @@
 """Which parts of an input a class's score depends on."""
 
+import itertools
 from collections.abc import Callable
 
 import jax
@@ -16,6 +17,7 @@ from jaxcnn.core.paths import join, leaves_under, walk
 from jaxcnn.core.shapes import PyTree, describe
 from jaxcnn.core.taps import Tap, run_tapped
 from jaxcnn.kernels.dtypes import as_float, widen
+from jaxcnn.layers.patches import Patches
 
 #: `score(x, {path: tap})` is the sum of the samples' scores, with those taps in the model.
 Score = Callable[[PyTree, dict[str, Tap]], Array]
@@ -96,6 +98,10 @@ def _feature_maps(
 
     paths = [at for at, _ in walk(model)] if path is None else [path]
     outputs = jax.eval_shape(lambda: run_tapped(model, params, state, x, eval_mode(), paths, note))
+    # Dense layers that slide over patches give maps, but are the classifier.
+    patches = {at for at, layer in walk(model) if isinstance(layer.core.op, Patches)}
+    if path is None:
+        calls = list(itertools.takewhile(lambda call: call[0] not in patches, calls))
     # Per-pixel scores are maps too, but the features are what comes before them.
     while len(calls) > 1 and path is None and calls[-1][1].shape == getattr(outputs, "shape", ()):
         calls.pop()

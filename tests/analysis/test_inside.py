@@ -118,6 +118,11 @@ def test_per_pixel_scores_are_summed():
         jc.saliency(jc.parallel(jc.relu(), jc.relu(), merge=None), {}, {}, EVIDENCE)
 
 
+def test_grad_cam_takes_the_maps_before_a_sliding_classifier():
+    model, x = jc.models.vgg(2, depths=(1,), width=1, sliding=True), normal(1, 18, 18, 1)
+    assert jax.eval_shape(lambda: jc.grad_cam(model, *model.init(KEY, x), x)).shape == (1, 9, 9)
+
+
 def test_grad_cam_points_at_the_object():
     rng, labels = np.random.default_rng(0), np.arange(256) % 2
     x, centres = (
