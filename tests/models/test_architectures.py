@@ -1,7 +1,6 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -71,4 +70,4 @@ def test_each_overfits_a_batch_and_lowers_to_xlas_convolution(name):
         if scores["loss"] < 0.2:
             break
     assert scores["loss"] < 0.2
-    assert jnp.isfinite(scores["accuracy"])
+    assert scores["accuracy"] > 0.7  # Each mistake costs at least log 2.
