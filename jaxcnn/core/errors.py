@@ -19,11 +19,6 @@ class LayerError(ValueError):
 _NOTE = "Raised in the layer at "
 
 
-def join(*names: str) -> str:
-    """The path made of `names`, of which any may be empty."""
-    return "/".join(filter(None, names))
-
-
 @contextlib.contextmanager
 def inside(name: str) -> Iterator[None]:
     """Put the child `name` on the path of any error. Other errors keep their type, with a note."""
