@@ -100,7 +100,7 @@ def pretrained(name: str | os.PathLike[str]) -> Pretrained:
     ):
         raise ValueError(f"{name} needs preprocessing or model_args that jaxcnn does not have.")
 
-    scale = serial(rescale(1 / 255), normalize(mean, std))
+    scale = serial(rescale(1 / 255), normalize(tuple(mean), tuple(std)))
     model = serial(scale=scale, **ARCHITECTURES[architecture](classes).children)
     weights = _fetch(name, "model.safetensors")
     try:

@@ -157,6 +157,7 @@ def test_fit_starts_from_the_published_weights_and_a_new_head_does_not(tmp_path,
     write_timm_folder(tmp_path, monkeypatch)
     base, x = jc.models.pretrained(tmp_path), normal(2, 8, 8, 3)
     assert_same(jc.fit(base.model, optax.sgd(0.0), (x, np.arange(2)), key=KEY).params, base.params)
+    assert base.model.fingerprint == jc.models.pretrained(tmp_path).model.fingerprint is not None
     probe = jc.replace(jc.replace(base.model, "head", lambda _: jc.dense(2)), "body", jc.frozen)
     expected = jc.transfer(probe, KEY, x, base.params, base.state, fresh=["head"])
     assert_close(probe.init(KEY, x), expected)
