@@ -23,7 +23,8 @@ _FEW_LEVELS = 128
 def to_8_bits(image: Any, value_range: Range | None) -> Any:
     """A Pillow image, which is best not yet loaded, with 8 bits a channel."""
     pillow = extras.require("PIL.Image", "data")
-    values = _deep_colour(image) if _has_deep_colour(image) else _deep_grey(image)
+    white = _netpbm_white(image) or 2 ** (_tag(image, _BITS_PER_SAMPLE) or 16) - 1
+    values = _deep_colour(image) if _has_deep_colour(image) else _deep_grey(image, white)
     if values is None:
         return image
     mode = {1: "L", 2: "LA"}.get(values.shape[-1], image.mode)
@@ -31,7 +32,7 @@ def to_8_bits(image: Any, value_range: Range | None) -> Any:
     if np.isnan(colours).any():
         raise ValueError("some of its values are NaN")
     if value_range is None:
-        pixels = _by_bit_depth(colours, _tag(image, _BITS_PER_SAMPLE) or 16)
+        pixels = _by_bit_depth(colours, white)
     else:
         pixels = _scaled(colours, *value_range)
     if _tag(image, _PHOTOMETRIC) == _WHITE_IS_ZERO:
@@ -57,11 +58,10 @@ def unpacker(image: Any) -> str:
     return str(arguments[0] if arguments and isinstance(arguments, tuple) else arguments)
 
 
-def _by_bit_depth(values: np.ndarray, bits: int) -> np.ndarray:
-    """Scaled from the full range of `bits`, as viewers do, unless that loses the picture."""
+def _by_bit_depth(values: np.ndarray, white: int) -> np.ndarray:
+    """Scaled from the file's full range, as viewers do, unless that loses the picture."""
     if values.dtype.kind != "u" or values.itemsize > 2:
         raise _needs_range(values, "signed, float or 32-bit values have no agreed white")
-    white = 2**bits - 1
     stored = np.flatnonzero(np.bincount(values.ravel()))
     shown = _scaled(stored, 0, white)
     levels, exact = len(np.unique(shown)), (stored * 255 % white == 0).all()
@@ -82,19 +82,19 @@ def _scaled(values: np.ndarray, low: float, high: float) -> np.ndarray:
     return np.round(255 * share.clip(0, 1)).astype(np.uint8)
 
 
-def _deep_grey(image: Any) -> np.ndarray | None:
+def _deep_grey(image: Any, white: int) -> np.ndarray | None:
     """The values `(height, width, 1)`, in the type that the file means, if it is not uint8."""
     signed = _tag(image, _SAMPLE_FORMAT) == _SIGNED
     if image.mode[0] not in "IF" and not signed:
         return None
     values = np.asarray(image)[..., None]
-    # Pillow has no mode for int8 or uint32, and widens some uint16.
+    # Pillow has no mode for int8 or uint32, and stretches a PGM's white to 65,535.
     if image.mode == "L":
         return values.view(np.int8)
     if image.mode == "I" and image.format == "TIFF" and not signed:
         return values.view(np.uint32)
     if image.mode == "I" and image.format in ("PNG", "PPM"):
-        return values.astype(np.uint16)
+        return np.round(values * (white / (2**16 - 1))).astype(np.uint16)
     return values
 
 
@@ -102,7 +102,7 @@ def _has_deep_colour(image: Any) -> bool:
     if len(image.getbands()) == 1 or not getattr(image, "tile", None):
         return False
     if image.format == "PPM":
-        return image.tile[0].codec_name == "ppm" and image.tile[0].args[-1] == 2**16 - 1
+        return image.tile[0].codec_name == "ppm" and (_netpbm_white(image) or 0) > 255
     return _tag(image, _BITS_PER_SAMPLE) == 16 or bool(_DEEP_COLOUR.fullmatch(unpacker(image)))
 
 
@@ -137,6 +137,12 @@ def _deep_colour(image: Any) -> np.ndarray:
         straight = values[..., :3] / np.maximum(values[..., 3:], 1)
         values[..., :3] = np.round(straight.clip(0, 1) * (2**16 - 1))
     return values
+
+
+def _netpbm_white(image: Any) -> int | None:
+    """The largest value that the header of a PGM or PPM allows, if Pillow would rescale it."""
+    arguments = image.tile[0].args if image.format == "PPM" and image.tile else None
+    return arguments[1] if isinstance(arguments, tuple) and len(arguments) == 2 else None
 
 
 def _tag(image: Any, number: int) -> int | None:

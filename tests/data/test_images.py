@@ -143,6 +143,15 @@ def test_16_bits_are_scaled_unless_that_loses_the_picture(read, name):
         )
 
 
+@pytest.mark.parametrize(
+    "content",
+    [tiff_of_12_bits(DEEP // 257), netpbm(4095, GREY), netpbm(4095, GREY, GREY, GREY)],
+    ids=["TIFF", "PGM", "PPM"],
+)
+def test_a_range_is_in_the_values_that_the_file_stores(read, content):
+    np.testing.assert_array_equal(read(content, value_range=(0, 255)), CLEAN)
+
+
 def test_a_dark_deep_picture_needs_a_range_though_it_has_few_values(read):
     with pytest.raises(ValueError, match="value_range="):
         read(png(DEEP // 16))
