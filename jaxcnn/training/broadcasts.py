@@ -20,21 +20,23 @@ class _Origin(enum.Enum):
     OTHER = enum.auto()
 
 
-def refuse_broadcasts(name: str, fn: Callable[..., Any], outputs: PyTree, targets: PyTree) -> None:
+def refuse_broadcasts(
+    name: str, fn: Callable[..., Any], outputs: PyTree, targets: PyTree, count: int
+) -> None:
     """Refuse `fn` if it lines up axes of `outputs` and `targets` that have nothing in common.
 
     NumPy's rules allow that only for an axis of length 1, or one that happens to be as long as
-    the batch. So `fn` is traced for a batch whose length no other axis has.
+    the batch of `count` samples. So `fn` is traced for a batch whose length no other axis has.
     """
     shapes = abstract((outputs, targets))
-    count = jax.tree.leaves(shapes[::-1])[0].shape[0]
     lengths = {length for leaf in jax.tree.leaves(shapes) for length in leaf.shape[1:]}
     if not lengths & {1, count}:
         return
     size = next(n for n in itertools.count(2 * count, count) if n not in lengths)
+    problem = (
+        f"The {name} broadcasts outputs {describe(outputs)} against targets {describe(targets)}"
+    )
     outputs, targets = jax.tree.map(lambda leaf: _resized(leaf, count, size), shapes)
-    problem = f"The {name} broadcasts outputs {describe(shapes[0])} against targets "
-    problem += describe(shapes[1])
 
     jaxpr = _try_to_trace(fn, outputs, targets)
     if jaxpr is None:
@@ -92,7 +94,7 @@ def _means_to_pair(fn: Callable[..., Any], outputs: PyTree, targets: PyTree, siz
         changed = list(map(change, leaves))
         one_by_one = [[*leaves[:i], leaf, *leaves[i + 1 :]] for i, leaf in enumerate(changed)]
         for candidate in [changed, *one_by_one]:
-            jaxpr = _try_to_trace(fn, outputs, structure.unflatten(candidate))
+            jaxpr = _try_to_trace(fn, outputs, jax.tree.unflatten(structure, candidate))
             if jaxpr is not None and not _pairs_samples(jaxpr, size):
                 return False
     return True
@@ -100,7 +102,7 @@ def _means_to_pair(fn: Callable[..., Any], outputs: PyTree, targets: PyTree, siz
 
 def _is_column(outputs: PyTree, targets: PyTree) -> bool:
     """Whether they are like `(N, classes)` and `(N, 1)`."""
-    shape = getattr(outputs, "shape", ())
+    shape: tuple[int, ...] = getattr(outputs, "shape", ())
     return len(shape) > 1 and shape[-1] > 1 and getattr(targets, "shape", ()) == (*shape[:-1], 1)
 
 

@@ -24,7 +24,7 @@ def epoch_setters(source: Any) -> list[Any]:
     """`source` if it has `set_epoch`, and else those of its samplers and data sets that do."""
     if hasattr(source, "set_epoch"):
         return [source]
-    found = {}
+    found: dict[int, Any] = {}
     for name in _LOADER_PARTS:
         part = getattr(source, name, source)
         if part is not source:

@@ -6,7 +6,7 @@ their mean over the batch is the weighted mean.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -155,7 +155,6 @@ TOTALS: dict[Callable[..., Array], Callable[..., Totals]] = {
     absolute_error: _absolute_error,
 }
 
-class_weights = as_probabilities
 check_classes = check_labels
 
 
@@ -169,7 +168,7 @@ def _kept_rows(outputs: Array, targets: Array, ignore: int | None) -> tuple[Arra
 
 def _checked_weights(weights: ClassWeights, classes: int) -> Array:
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(weights))
-    array = jnp.asarray(weights, jnp.float32) if traced else np.asarray(weights, np.float32)
+    array: Any = jnp.asarray(weights, "float32") if traced else np.asarray(weights, "float32")
     if array.shape != (classes,):
         raise ValueError(
             f"weights needs one number for each of the {classes} classes, but has shape "

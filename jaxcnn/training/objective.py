@@ -1,7 +1,7 @@
 """A loss with its metrics, and the rule that each gives one value per sample."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,7 +64,7 @@ class Objective:
         return all(_is_built_in(fn) for _, fn in self.scores)
 
     @property
-    def identity(self) -> Hashable | None:
+    def identity(self) -> tuple[Any, ...] | None:
         """A value that decides all that it computes, or `None` if only a trace could tell."""
         settings = [_settings(fn) for _, fn in self.scores]
         leaves, structure = jax.tree.flatten(settings)
@@ -72,7 +72,7 @@ class Objective:
             return None
         values = [(type(leaf), np.asarray(leaf)) for leaf in leaves]
         contents = tuple((kind, a.dtype, a.shape, a.tobytes()) for kind, a in values)
-        return tuple((name, bare(fn)) for name, fn in self.scores), structure, contents
+        return tuple((name, bare(fn)) for name, fn in self.scores), str(structure), contents
 
     def measure(
         self, outputs: PyTree, targets: PyTree, before_augment: PyTree = None
@@ -181,7 +181,7 @@ def _count_samples(*trees: PyTree) -> int:
 
 def _restore_booleans(targets: PyTree, before_augment: PyTree) -> PyTree:
     """Marking turns a boolean mask into integers, on which `~mask` would mean something else."""
-    if jax.tree.structure(targets) != jax.tree.structure(before_augment):
+    if len({jax.tree.structure(tree) for tree in (targets, before_augment)}) > 1:
         return targets
 
     def restore(now: Array, before: Array) -> Array:
@@ -191,7 +191,7 @@ def _restore_booleans(targets: PyTree, before_augment: PyTree) -> PyTree:
 
 
 def _users_totals(name: str, fn: Score, outputs: PyTree, targets: PyTree, kept: Array) -> Totals:
-    refuse_broadcasts(name, fn, outputs, targets)
+    refuse_broadcasts(name, fn, outputs, targets, len(kept))
     values = fn(outputs, targets)
     if getattr(values, "shape", ())[:1] != (len(kept),):
         raise ValueError(

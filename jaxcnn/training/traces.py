@@ -1,4 +1,4 @@
-"""A traced function as a value: equal for two traces only if they compute the same."""
+"""A traced function as a value, which can be compared and which owns all that it reads."""
 
 import hashlib
 from collections.abc import Callable, Hashable
@@ -50,9 +50,9 @@ def with_own_constants(traced: jax.stages.Traced) -> Callable[..., PyTree]:
     A program reads such arrays where they lie, though their owner may change or donate them. And
     while it holds JAX's float32 form of a float64 array, new traces get that form too.
     """
-    jaxpr = _copy_constants(traced.jaxpr)
     structure = jax.tree.structure(traced.out_info)
-    return lambda *args: structure.unflatten(jaxpr_as_fun(jaxpr)(*jax.tree.leaves(args)))
+    run = jaxpr_as_fun(_copy_constants(traced.jaxpr))
+    return lambda *args: jax.tree.unflatten(structure, run(*jax.tree.leaves(args)))
 
 
 def _copy_constants(value: Any) -> Any:
