@@ -17,9 +17,9 @@ from jaxcnn.core.shapes import PyTree, abstract
 from jaxcnn.training.traces import count_operations, has_constants, trace_key, with_own_constants
 
 # A program holds memory and memory mappings roughly in proportion to its operations, and Linux
-# allows a process about 65,000 mappings.
+# allows a process about 65,000 mappings. A ResNet-18's step needs about 500, for 3,000 operations.
 MAX_PROGRAMS = 64
-MAX_OPERATIONS = 40_000
+MAX_OPERATIONS = 100_000
 
 # With these, JAX runs the function itself, an operation at a time.
 _DEBUGGING_FLAGS = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
