@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from jaxcnn import extras
 from jaxcnn.core.printing import format_setting
 from jaxcnn.sweeps.results import Sweep
-from jaxcnn.training.losses import check_classes
+from jaxcnn.training.labels import check_labels
 from jaxcnn.training.run import Run
 
 Figure = Any
@@ -196,7 +196,7 @@ def _judged(outputs: ArrayLike, labels: ArrayLike, classes: Names) -> tuple[Any,
     logits = _array("outputs", outputs, 2, "(N, classes)")
     truth = _array("labels", labels, 1, "(N,)")
     _require_count(logits, labels=truth)
-    check_classes(logits, truth)
+    check_labels(logits, truth)
     names = [str(name) for name in (range(logits.shape[1]) if classes is None else classes)]
     if len(names) != logits.shape[1]:
         raise ValueError(f"There are {len(names)} class names for {logits.shape[1]} outputs.")

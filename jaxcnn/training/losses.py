@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from jaxcnn.core.settings import require_int, require_number
 from jaxcnn.kernels.dtypes import as_float, widen
 from jaxcnn.training.ignored import IGNORED_LABEL, is_ignored
-from jaxcnn.training.labels import are_probabilities, as_probabilities, check_labels, require_arrays
+from jaxcnn.training.labels import are_probabilities, as_probabilities, require_arrays
 
 ClassWeights = ArrayLike | Sequence[ArrayLike]
 
@@ -154,8 +154,6 @@ TOTALS: dict[Callable[..., Array], Callable[..., Totals]] = {
     squared_error: _squared_error,
     absolute_error: _absolute_error,
 }
-
-check_classes = check_labels
 
 
 def _kept_rows(outputs: Array, targets: Array, ignore: int | None) -> tuple[Array, Array]:
