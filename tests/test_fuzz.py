@@ -16,7 +16,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jaxcnn as jc
-from jaxcnn.training.checkpoint import Checkpoints
+from jaxcnn.training import checkpoint_file
 from tests.data.test_standard import IMAGES, idx
 from tests.helpers import KEY, ROOT, assert_same, small_model
 
@@ -115,13 +115,11 @@ def test_checkpoint_metadata(folder, field, value):
     safetensors.numpy.save_file(
         arrays, folder / source.name, {"jaxcnn": json.dumps(details | {field: value})}
     )
-    run = jc.Run(KEY)
     with capped():
-        Checkpoints(folder, resume=True, leads=True, epochs=9).restore(
-            0, run, _shapes(), details["fingerprint"]
-        )
-        assert 1 <= run.epoch == run.best[0] <= run.epochs or run.status == "running"
-        assert list(run.history) == [name for name, _ in details["history"]]
+        header, arrays = checkpoint_file.read(folder / source.name)
+        latest, best = checkpoint_file.snapshots(source, header, arrays, _shapes())
+        assert 1 <= best.epoch <= latest.epoch
+        assert list(header.history) == [name for name, _ in details["history"]]
 
 
 @functools.cache

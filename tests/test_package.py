@@ -15,9 +15,9 @@ MAY_IMPORT = {
     "data": {"extras", "core", "io"},
     "layers": {"core", "kernels"},
     "io": {"extras", "core", "kernels", "layers"},
-    "training": {"extras", "tables", "core", "kernels", "layers", "io", "inference"},
+    "training": {"extras", "tables", "core", "kernels", "layers", "io"},
     "inference": {"core", "kernels", "training"},
-    "sweeps": {"tables", "core", "io", "training", "inference"},
+    "sweeps": {"tables", "core", "io", "training"},
     "analysis": {"extras", "tables", "core", "kernels", "layers", "training", "sweeps"},
     "models": {"extras", "core", "layers", "io", "data"},
 }

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxcnn import extras
-from jaxcnn.core.printing import format_setting
 from jaxcnn.sweeps.results import Sweep
 from jaxcnn.training.labels import check_labels
 from jaxcnn.training.run import Run
@@ -24,9 +23,10 @@ def curves(result: Run | Sweep) -> Figure:
     """A run's scores by epoch, or a sweep's monitor by epoch with its best trials named."""
     if isinstance(result, Sweep):
         figure, (axes,) = _panels(1, (7.5, 4))
+        labels = {name: result.labels(name) for name in _setting_names(result)}
         for rank, trial in reversed(list(enumerate(result.ranking))):
             named = rank < _NAMED_TRIALS and trial.status != "diverged"
-            label = _text(", ".join(f"{k}={format_setting(v)}" for k, v in trial.config.items()))
+            label = _text(", ".join(f"{name}={labels[name][trial]}" for name in trial.config))
             style = {"color": f"C{rank}", "label": f" {label}"} if named else {"color": "0.8"}
             _line(axes, trial.history.get(result.monitor.name, []), **style)
         axes.set_ylabel(_text(result.monitor.name))
@@ -49,8 +49,8 @@ def curves(result: Run | Sweep) -> Figure:
 
 def scores(found: Sweep) -> Figure:
     """A sweep's monitor against each setting. Trials that halving stopped are hollow."""
-    trials = [trial for trial in found.trials if trial.status != "diverged"]
-    names = list(dict.fromkeys(name for trial in found.trials for name in trial.config))
+    trials = [trial for trial in found.trials if trial.epochs and trial.status != "diverged"]
+    names = _setting_names(found)
     figure, panels = _panels(len(names), (3.4, 3))
     for axes, name in zip(panels, names, strict=True):
         having = [trial for trial in trials if name in trial.config]
@@ -58,7 +58,8 @@ def scores(found: Sweep) -> Figure:
         if not all(
             isinstance(value, int | float) and not isinstance(value, bool) for value in values
         ):
-            values = [_text(format_setting(value)) for value in values]
+            labels = found.labels(name)
+            values = [_text(labels[trial]) for trial in having]
         elif values and min(values) > 0 and max(values) >= 20 * min(values):
             axes.set_xscale("log")
         elif len(set(values)) <= _MOST_TICKS:
@@ -137,6 +138,10 @@ def mistakes(
     if not wrong:
         figure.suptitle("No mistakes")
     return figure
+
+
+def _setting_names(found: Sweep) -> list[str]:
+    return list(dict.fromkeys(name for trial in found.trials for name in trial.config))
 
 
 def _panels(count: int, size: tuple[float, ...], most_columns: int = 4) -> tuple[Figure, list[Any]]:

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -10,51 +10,59 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcnn.core.layer import Layer
-from jaxcnn.core.printing import format_setting
+from jaxcnn.core.printing import format_settings
 from jaxcnn.core.settings import require_int
 from jaxcnn.core.shapes import PyTree
-from jaxcnn.inference import compiled_forward, over_samples
-from jaxcnn.sweeps.groups import Builder, hashable
+from jaxcnn.sweeps.ranking import Ranking
+from jaxcnn.sweeps.space import without_seed
 from jaxcnn.tables import format_table
+from jaxcnn.training import checks, scoring
 from jaxcnn.training.batches import open_inputs
 from jaxcnn.training.objective import SIGMOID_LOSSES, SOFTMAX_LOSSES, bare
-from jaxcnn.training.run import DivergenceError, Monitor, Run
+from jaxcnn.training.run import DivergenceError, Run
+from jaxcnn.training.trial import Trial
 
 
 class Sweep:
     """The outcome of `sweep`. Printing it shows the ranking.
 
     Attributes:
-        trials: A `Run` for each entry of the search space, in its order.
+        trials: A `Run` for each entry of the search space, in its order. Equal entries share one.
         monitor: The score that ranks them.
+        dropped: The trials that halving stopped.
     """
 
-    def __init__(self, trials: list[Run], monitor: Monitor, builder: Builder) -> None:
-        self.trials, self.monitor, self._builder = trials, monitor, builder
-        #: The trials that halving stopped.
-        self.dropped: set[Run] = set()
+    def __init__(self, entries: list[Trial], ranking: Ranking) -> None:
+        self.trials = [trial.run for trial in entries]
+        self.monitor, self.dropped = ranking.monitor, ranking.dropped
+        self._ranking = ranking
+        self._models = {trial.run: trial.trainer.model for trial in entries}
 
     @property
     def ranking(self) -> list[Run]:
-        """The trials, best first. Those that halving stopped follow, and then the diverged."""
+        """The trials by their configuration's mean, and then by their own score, best first.
 
-        def place(trial: Run) -> tuple[float, ...]:
-            scores = trial.scores
-            cost = self.monitor.cost(scores.get(self.monitor.name, math.nan))
-            tie = Monitor("loss", False).cost(scores.get("val_loss", scores.get("loss", math.nan)))
-            stage = -trial.epochs if trial in self.dropped else -math.inf
-            return trial.status == "diverged", math.inf in (cost, tie), stage, cost, tie
-
-        return sorted(self.trials, key=place)
+        Configurations that halving stopped follow, then those with a seed that diverged, and then
+        the diverged trials.
+        """
+        return [trial.run for trial in self._ranking.trials()]
 
     @property
     def best(self) -> Run:
-        """The first of the ranking, which is never one that diverged."""
-        return self._top(1)[0]
+        """The best seed of the configuration with the best mean. It never diverged."""
+        return self._top(1)[0].run
 
     def model(self, trial: Run | None = None) -> Layer:
-        """The model of `trial`, or of the best."""
-        return self._builder((trial or self.best).config)[0].model
+        """The model that `trial`, or the best, was trained as."""
+        if trial is not None and trial not in self._models:
+            raise ValueError(f"Expected one of this sweep's trials, but got {trial!r:.80}.")
+        return self._models[trial or self.best]
+
+    def labels(self, name: str) -> dict[Run, str]:
+        """Each trial's value of a setting, as short text that differs where the values do."""
+        having = [trial for trial in self.trials if name in trial.config]
+        texts = format_settings([trial.config[name] for trial in having])
+        return dict(zip(having, texts, strict=True))
 
     def records(self) -> list[dict[str, Any]]:
         """One flat dict for each trial, all with the same keys, for pandas or `csv.DictWriter`."""
@@ -78,20 +86,20 @@ class Sweep:
         counted in `diverged`, and put their configuration last.
         """
         rows = []
-        for trials in by_configuration(self.ranking):
-            values = [v for t in trials if math.isfinite(v := _final(t, self.monitor.name))]
-            row: dict[str, Any] = {
-                "config": {
-                    name: value for name, value in trials[0].config.items() if name != "seed"
-                },
-                "mean": statistics.fmean(values) if values else math.nan,
-                "std": statistics.stdev(values) if len(values) > 1 else math.nan,
-                "seeds": len(trials),
-                "diverged": len(trials) - len(values),
-            }
-            stage = -trials[0].epochs if trials[0] in self.dropped else -math.inf
-            rows.append(((row["diverged"] > 0, stage, self.monitor.cost(row["mean"])), row))
-        return [row for _, row in sorted(rows, key=lambda entry: entry[0])]
+        for seeds in self._ranking.configurations():
+            sound = [trial.run for trial in seeds if self._ranking.is_sound(trial)]
+            values = [run.scores[self.monitor.name] for run in sound]
+            unstarted = [t for t in seeds if not t.run.epochs and t.run.status != "diverged"]
+            rows.append(
+                {
+                    "config": without_seed(seeds[0].run.config),
+                    "mean": statistics.fmean(values) if values else math.nan,
+                    "std": statistics.stdev(values) if len(values) > 1 else math.nan,
+                    "seeds": len(seeds),
+                    "diverged": len(seeds) - len(sound) - len(unstarted),
+                }
+            )
+        return rows
 
     def predict(self, x: Any, top: int = 1, *, batch_size: int = 128) -> PyTree:
         """The outputs of an ensemble of the `top` trials.
@@ -100,14 +108,12 @@ class Sweep:
         outputs are averaged.
         """
         trials = self._top(require_int("top", top))
-        recipes = [self._builder(trial.config)[0] for trial in trials]
-        feed = open_inputs(x, batch_size)
-        forwards = [
-            compiled_forward(recipe.model, trial.params, trial.state, feed)
-            for recipe, trial in zip(recipes, trials, strict=True)
-        ]
-        outputs = over_samples(feed, lambda batch: [forward(batch[0]) for forward in forwards])
-        loss = bare(recipes[0].objective.loss)
+        batches, forwards = open_inputs(x, batch_size), []
+        for trial in trials:
+            checks.check_layout(trial.trainer.model, batches.example[0])
+            forwards.append(scoring.Forward(trial.trainer.model, trial.run.params, trial.run.state))
+        outputs = scoring.collect_outputs(batches, lambda x: [forward(x) for forward in forwards])
+        loss = bare(trials[0].trainer.objective.loss)
 
         def combine(*members: np.ndarray) -> np.ndarray:
             stacked = jnp.stack(members).astype(jnp.float32)
@@ -124,12 +130,12 @@ class Sweep:
 
     def table(self, most: int | None = None) -> tuple[list[str], list[list[str]]]:
         """The header and the rows of the ranking, as text."""
-        settings = self._settings()
+        settings = {name: self.labels(name) for name in self._settings()}
         scores = list(dict.fromkeys([self.monitor.name, "loss"]))
         rows = [
             [
                 str(rank),
-                *(format_setting(trial.config.get(name, "")) for name in settings),
+                *(labels.get(trial, "") for labels in settings.values()),
                 *(f"{_final(trial, name):.4f}" if trial.epochs else "" for name in scores),
                 str(trial.epochs),
                 trial.status,
@@ -142,8 +148,10 @@ class Sweep:
         lost = all(trial.status == "diverged" for trial in self.trials)
         return format_table(*self.table(), left=0) + ("\nAll trials diverged." if lost else "")
 
-    def _top(self, count: int) -> list[Run]:
-        sound = [t for t in self.ranking if math.isfinite(_final(t, self.monitor.name))]
+    def _top(self, count: int) -> list[Trial]:
+        sound = list(filter(self._ranking.is_sound, self._ranking.trials()))
+        if not sound and any(trial.status == "interrupted" for trial in self.trials):
+            raise ValueError("The sweep was interrupted before any trial had a score.")
         if not sound:
             raise DivergenceError(
                 f"All {len(self.trials)} trials diverged. Try lower learning rates."
@@ -152,15 +160,6 @@ class Sweep:
 
     def _settings(self) -> list[str]:
         return _keys(trial.config for trial in self.trials)
-
-
-def by_configuration(trials: Iterable[Run]) -> list[list[Run]]:
-    """The trials in groups that differ only in their seed."""
-    groups: dict[Hashable, list[Run]] = {}
-    for trial in trials:
-        settings = {name: trial.config[name] for name in sorted(trial.config) if name != "seed"}
-        groups.setdefault(hashable(settings), []).append(trial)
-    return list(groups.values())
 
 
 def _final(trial: Run, name: str) -> float:

@@ -1,15 +1,20 @@
 """Search spaces: plain lists of dicts."""
 
+import collections
 import itertools
 import math
 import zlib
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from jaxcnn.core.settings import require_int, require_number
+from jaxcnn.training.digests import digest_arrays
 
+T = TypeVar("T")
+Config = dict[str, Any]
 Distribution = Callable[[np.random.Generator], Any]
 
 
@@ -65,6 +70,52 @@ def choice(options: Iterable[Any]) -> Distribution:
     """One of `options`."""
     values = _options("choice", options)
     return lambda rng: values[rng.integers(len(values))]
+
+
+def read_space(space: Iterable[Mapping[str, Any]]) -> list[Config]:
+    """The entries of `space`, with NumPy's and JAX's scalars as Python's."""
+    entries = list(space) if isinstance(space, Iterable) else []
+    if not entries or not all(isinstance(entry, Mapping) for entry in entries):
+        raise TypeError(
+            f"The search space must be a list of dicts, such as jc.grid(lr=[0.01, 0.1]), but got "
+            f"{space!r:.80}."
+        )
+
+    def plain(value: Any) -> Any:
+        is_scalar = isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0
+        return value.item() if is_scalar else value
+
+    return [{name: plain(value) for name, value in entry.items()} for entry in entries]
+
+
+def seed_of(config: Config) -> int:
+    return require_int("seed", config.get("seed", 0), 0)
+
+
+def without_seed(config: Config) -> Config:
+    return {name: value for name, value in config.items() if name != "seed"}
+
+
+def hashable(value: Any) -> tuple[Any, ...]:
+    """A stand-in that is equal for equal settings, and tells `1` from `True`."""
+    if isinstance(value, list | tuple):
+        return type(value), tuple(map(hashable, value))
+    if isinstance(value, Mapping):
+        return dict, frozenset((name, hashable(entry)) for name, entry in value.items())
+    if isinstance(value, np.ndarray | jax.Array) and value.dtype != object:
+        return np.ndarray, digest_arrays(value)
+    try:
+        return type(value), hash(value), value
+    except TypeError:
+        return type(value), id(value)
+
+
+def partition(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """The items in lists of one key, each in the order given."""
+    parts = collections.defaultdict(list)
+    for item in items:
+        parts[key(item)].append(item)
+    return list(parts.values())
 
 
 def _options(name: str, options: Any) -> list[Any]:

@@ -1,45 +1,47 @@
 """Training many models at once, on `fit`'s loop."""
 
-import hashlib
-import math
-import statistics
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcnn.core.mode import as_key, fold
-from jaxcnn.core.printing import format_value
+from jaxcnn.core.layer import Params, State
 from jaxcnn.core.settings import require_int
-from jaxcnn.io.files import PathLike
-from jaxcnn.sweeps.groups import Builder, form_cohorts
-from jaxcnn.sweeps.results import Sweep, by_configuration
-from jaxcnn.sweeps.runner import Runner
-from jaxcnn.training.batches import open_feed
-from jaxcnn.training.checkpoint import Checkpoints
-from jaxcnn.training.devices import Devices
+from jaxcnn.io.paths import PathLike
+from jaxcnn.sweeps.building import Build, make_trials
+from jaxcnn.sweeps.groups import form_groups
+from jaxcnn.sweeps.ranking import Ranking, halving_rungs
+from jaxcnn.sweeps.results import Sweep
+from jaxcnn.sweeps.space import read_space
+from jaxcnn.training import loop
 from jaxcnn.training.losses import cross_entropy
 from jaxcnn.training.objective import Metrics, Score
-from jaxcnn.training.progress import live_table, open_console
-from jaxcnn.training.run import Monitor, Patience, Run
+from jaxcnn.training.options import Callback, Resume
+from jaxcnn.training.progress import LiveTable, open_console
+from jaxcnn.training.run import attach_result
 from jaxcnn.training.step import Augment
+from jaxcnn.training.stopping import Monitor
+from jaxcnn.training.trial import Trial
+
+_DEFAULT_HALVING = 3
 
 
 def sweep(
     build: Callable[..., Any],
     space: Iterable[Mapping[str, Any]],
-    data: Any,
+    data: Any = None,
     *,
     key: Array,
     epochs: int = 1,
     batch_size: int = 128,
+    steps_per_epoch: int | None = None,
     validation: Any = None,
     loss: Score = cross_entropy,
     metrics: Metrics = (),
+    params: Params | None = None,
+    state: State | None = None,
     augment: Augment | None = None,
     ema: ArrayLike | None = None,
     static: Iterable[str] = (),
@@ -48,24 +50,26 @@ def sweep(
     halving: int | bool = False,
     patience: int | None = None,
     group_size: int | None = None,
+    callback: Callback | None = None,
     checkpoint: PathLike | None = None,
-    resume: bool = False,
+    resume: Resume = False,
     devices: Sequence[Any] | None = None,
     verbose: bool | None = None,
 ) -> Sweep:
     """Train one trial for each entry of `space`. A trial equals a lone `fit` with `key=trial.key`.
 
-    Options that are not listed here are as in `fit`.
+    Options that are not listed here are as in `fit`, and hold for each trial. An exception from
+    training has the sweep so far in `.sweep`.
 
     Args:
-        build: Called with a trial's settings. It gives `(model, optimizer)`, or a dict of `fit`'s
-            `model` and `optimizer` and any of `loss`, `metrics`, `augment`, `ema` and `batch_size`.
-        space: Dicts of settings. A setting with a float among its values is traced, so its trials
-            share one program. Each combination of the others compiles once. `seed` is not passed
-            to `build`: with `key` it decides `trial.key`.
-        static: Float settings that are not to be traced, because they decide a shape or a branch.
-        monitor: The entry of the history that ranks trials. By default it is the first there is of
-            `val_accuracy`, `val_loss` and `loss`.
+        build: Called with a trial's settings. It gives `(model, optimizer)`, or a dict of those
+            and any other arguments of `fit`, which replace the sweep's for that trial.
+        space: Dicts of settings. Trials that differ only in floats share one program, where
+            `build` gives the same for traced values. `seed` is not passed to `build`: with `key`
+            it decides `trial.key`.
+        static: Float settings that are never to be traced.
+        monitor: The entry of the history that ranks trials, and that `patience` watches. By default
+            they are ranked by `val_accuracy`, or failing that by `val_loss` or `loss`.
         halving: With a factor such as 3, which `True` also means, only the best third of the
             configurations go on after epochs 1, 3, 9 and so on.
         group_size: How many trials each device runs at once under `vmap`. By default it is as many
@@ -79,86 +83,50 @@ def sweep(
         >>> jc.sweep(build, jc.grid(lr=[1e-4, 1.0]), data.train, key=key).best.config
         {'lr': 1.0}
     """
-    require_int("epochs", epochs)
-    factor = 3 if halving is True else require_int("halving", halving, 2) if halving else None
-    options = {"loss": loss, "metrics": metrics, "augment": augment, "ema": ema}
-    builder = Builder(build, options | {"batch_size": batch_size})
-    trials, place = _trials(space, as_key(key)), Devices(devices)
-    cohorts = form_cohorts(builder, trials, [static] if isinstance(static, str) else list(static))
-    passes = epochs * len(trials)
-    train = open_feed(data, batch_size, passes)
-    held_out = None if validation is None else open_feed(validation, batch_size, passes)
-    runners = [Runner(cohort, train, held_out, place, group_size) for cohort in cohorts]
+    builder = Build(build, dict(locals()))
+    if group_size is not None:
+        require_int("group_size", group_size)
+    entries = make_trials(builder, read_space(space))
+    trials = list(dict.fromkeys(entries))
+    factor = _halving_factor(halving)
+    rungs = halving_rungs(factor, max(trial.options.epochs for trial in trials)) if factor else []
+    ranking = Ranking(trials, _ranking_monitor(trials, monitor, maximize))
+    found = Sweep(entries, ranking)
+    static_names = [static] if isinstance(static, str) else list(static)
+    groups = form_groups(builder, trials, static_names, group_size)
 
-    shared = [name for name in runners[0].names if all(name in r.names for r in runners)]
-    default = next(name for name in ("val_accuracy", "val_loss", "loss") if name in shared)
-    found = Sweep(trials, Monitor.of(monitor or default, maximize, shared), builder)
-    stopping = None if patience is None else Patience(patience, found.monitor)
-
-    saved = Checkpoints(checkpoint, resume, place.leads, epochs)
-    numbers = {trial: number for number, trial in enumerate(trials)}
-    rules = {
-        "search space": _digest(trials),
-        "early stopping": str(stopping and stopping.monitor.name),
-        "halving": str(factor and (factor, found.monitor.name)),
-    }
-    for runner in runners:
-        for trial in runner.cohort.trials:
-            facts = (runner.fingerprint(trial) | rules) if checkpoint is not None else {}
-            saved.restore(numbers[trial], trial, runner.shapes, facts)
-    for runner in runners:
-        runner.start()
-
-    with live_table(open_console(verbose, place.leads), found.table) as show:
-        for epoch in range(epochs):
-            if factor and epoch and factor ** round(math.log(epoch, factor)) == epoch:
-                _halve(found, epoch, factor)
-            for runner in runners:
-                for group in runner.epoch(epoch, found.dropped):
-                    for trial in group:
-                        if stopping and trial.status == "running":
-                            stopping.review(trial)
-                        saved.save(trial)
-                    last = numbers[group[-1]] + 1
-                    show(f"epoch {epoch + 1}/{epochs}, trial {last}/{len(trials)}")
-        for trial in trials:
-            trial.status = "completed" if trial.status == "running" else trial.status
-    if all(trial.status == "diverged" for trial in trials):
+    console = open_console(trials[0].options.verbose, groups[0].devices.leads)
+    try:
+        with LiveTable(console, found.table, [trial.run for trial in trials]) as table:
+            loop.train(groups, table, rungs, lambda epoch: ranking.halve(epoch, factor))
+    except BaseException as error:
+        if all(trial.run.latest for trial in trials):
+            attach_result(error, "sweep", found)
+        raise
+    if all(run.status == "diverged" for run in found.trials):
         warnings.warn(f"All {len(trials)} trials diverged, so there is no best.", stacklevel=2)
     return found
 
 
-def _trials(space: Iterable[Mapping[str, Any]], key: Array) -> list[Run]:
-    configs = list(space) if isinstance(space, Iterable) else []
-    if not configs or not all(isinstance(config, Mapping) for config in configs):
-        raise TypeError(
-            f"The search space must be a list of dicts, such as jc.grid(lr=[0.01, 0.1]), but got "
-            f"{space!r:.80}."
-        )
-
-    def plain(value: Any) -> Any:
-        is_scalar = isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0
-        return value.item() if is_scalar else value
-
-    configs = [{name: plain(value) for name, value in config.items()} for config in configs]
-    seeds = [require_int("seed", config.get("seed", 0), 0) for config in configs]
-    keys = {seed: fold(key, seed) for seed in set(seeds)}
-    return [Run(keys[seed], dict(config)) for seed, config in zip(seeds, configs, strict=True)]
+def _halving_factor(halving: int | bool) -> int:
+    """0 stands for no halving."""
+    if halving is True:
+        return _DEFAULT_HALVING
+    return require_int("halving", halving, 2) if halving else 0
 
 
-def _digest(trials: list[Run]) -> str:
-    """The search space in a few words, since each trial's file holds it."""
-    text = repr([sorted((k, format_value(v)) for k, v in trial.config.items()) for trial in trials])
-    return f"{len(trials)} trials, {hashlib.sha256(text.encode()).hexdigest()[:16]}"
-
-
-def _halve(found: Sweep, epoch: int, factor: int) -> None:
-    """Stop all but the best configurations. It reads only histories, so a resumed sweep agrees."""
-    name, cost = found.monitor.name, found.monitor.cost
-    contenders = [t for t in found.trials if t.epochs >= epoch and t not in found.dropped]
-    groups = by_configuration(contenders)
-    groups.sort(key=lambda group: statistics.fmean(cost(t.history[name][epoch - 1]) for t in group))
-    for group in groups[-(-len(groups) // factor) :]:
-        for trial in group:
-            found.dropped.add(trial)
-            trial.status = "stopped"
+def _ranking_monitor(trials: list[Trial], name: str | None, maximize: bool | None) -> Monitor:
+    """The sweep's monitor; or else the one that `build` gives every trial; or else the default."""
+    built = {(trial.options.monitor, trial.options.maximize) for trial in trials}
+    if name is None and len(built) == 1:
+        ((name, maximize),) = built
+    shared = [n for n in trials[0].score_names if all(n in trial.score_names for trial in trials)]
+    if name is None:
+        name = next(name for name in ("val_accuracy", "val_loss", "loss") if name in shared)
+        watched = {trial.stopping.monitor.name for trial in trials if trial.stopping}
+        if maximize is not None and watched - {name}:
+            raise ValueError(
+                f"maximize could mean {name}, which ranks the trials, or {min(watched)}, which "
+                f"patience watches. Name one for both: monitor={name!r}."
+            )
+    return Monitor.of(name, maximize, shared)

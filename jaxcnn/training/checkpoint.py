@@ -1,145 +1,257 @@
 """Checkpoints: a folder with one file for each run, replaced after each of its epochs."""
 
-import json
+import collections
+import contextlib
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import jax
-import numpy as np
+import filelock
 
-from jaxcnn.core.mode import is_key
-from jaxcnn.core.paths import flatten_paths, walk
-from jaxcnn.core.printing import format_value
-from jaxcnn.core.shapes import describe
-from jaxcnn.io import files
-from jaxcnn.io.atomic import PARTIAL_SUFFIX
-from jaxcnn.io.files import PathLike
-from jaxcnn.training.batches import Feed
-from jaxcnn.training.run import Run
-from jaxcnn.training.step import Trainer, TrainState
+from jaxcnn.io.atomic import remove_partial_files
+from jaxcnn.io.files import FORMAT_VERSION
+from jaxcnn.io.paths import local_path
+from jaxcnn.training import checkpoint_file, optimizers
+from jaxcnn.training.checkpoint_file import Header, config_as_json
+from jaxcnn.training.digests import digest_text, stable_text
+from jaxcnn.training.identity import Identity, defines_the_run, differences
+from jaxcnn.training.run import History, Snapshot
+from jaxcnn.training.step import TrainState
+from jaxcnn.training.trial import Group, Trial
 
-#: Facts about a run, as text, that must be the same for it to be resumed.
-Fingerprint = dict[str, str]
-
-
-def fingerprint(trainer: Trainer, train: Feed, validation: Feed | None, run: Run) -> Fingerprint:
-    facts = {
-        "key": str(np.asarray(jax.random.key_data(run.key)).tolist()),
-        "number of samples": train.extent,
-        "number of validation samples": str(validation and validation.extent),
-        "batch": describe(train.example),
-        "scores": str(trainer.objective.names),
-        "ema": format_value(trainer.ema),
-        "layers": str([(path, layer.kind) for path, layer in walk(trainer.model)]),
-    }
-    for path, layer in walk(trainer.model):
-        for name, value in layer.core.settings.items():
-            if not name.endswith("_init"):
-                facts[f"setting {name} of layer {path!r}"] = format_value(value)
-    return facts
+_LOCK = ".jaxcnn.lock"
+_RUNS = "run-*.safetensors"
+#: The file of a `fit`. A version 1 sweep numbered its trials from there.
+_FIT = "run-0000.safetensors"
+_NUMBERED = "run-[0-9][0-9][0-9][0-9].safetensors", "run-[0-9][0-9][0-9][0-9][0-9].safetensors"
 
 
-class Checkpoints:
-    """The folder of one `fit` or `sweep`. Without a folder it does nothing."""
+class Saved(NamedTuple):
+    """How far a run had got."""
 
-    def __init__(self, folder: PathLike | None, resume: bool, leads: bool, epochs: int) -> None:
-        self.folder, self.leads = None if folder is None else Path(folder), leads
-        self.epochs = epochs
-        self.fingerprints: dict[Run, tuple[int, Fingerprint]] = {}
-        if self.folder is None:
-            if resume:
-                raise ValueError("resume=True needs the run's folder: checkpoint=path.")
-            return
-        self.folder.mkdir(parents=True, exist_ok=True)
-        if any(self.folder.glob("run-*.safetensors")) and not resume:
-            raise FileExistsError(
-                f"{folder} already holds a run. Pass resume=True to continue it, or another folder."
-            )
-        if leads:
-            for leftover in self.folder.glob(f".*{PARTIAL_SUFFIX}"):
-                leftover.unlink()
+    history: History
+    latest: Snapshot
+    best: Snapshot | None
+    diverged_at: int | None
+    stopped_by_callback: bool
+    #: Whether the snapshots hold only the weights of training, as in version 1.
+    lacks_result: bool
 
-    def restore(self, number: int, run: Run, shapes: TrainState, facts: Fingerprint) -> None:
-        """Register `run`, and bring it to where its file says that it was, if there is one."""
-        self.fingerprints[run] = number, facts
-        if self.folder is None or not self._path(number).exists():
-            return
-        path = self._path(number)
-        arrays, details = files.read(path)
-        try:
-            saved, history = dict(details["fingerprint"]), _history(details["history"])
-            best, diverged_at = details["best_epoch"], details["diverged_at"]
-            stopped, finished = details["stopped"], len(history.get("loss", ()))
-            if not all(isinstance(n, int | None) for n in (best, diverged_at)):
-                raise TypeError(best, diverged_at)
-            if not (saved and (finished or diverged_at) and (best is None or 0 < best <= finished)):
-                raise ValueError(best, finished)
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
-            raise ValueError(f"{path} is damaged, or is not a checkpoint.") from error
-        if finished > self.epochs:
-            raise ValueError(
-                f"Cannot resume from {path}, which has had {finished} epochs, more than the "
-                f"{self.epochs} asked for. epochs counts from the start of the run."
-            )
-        # The search space comes first: where it differs, it explains all the rest.
-        for name, then in sorted(saved.items(), key=lambda fact: fact[0] != "search space"):
-            if facts.get(name) != then:
-                raise ValueError(
-                    f"Cannot resume from {path}, which is another run: its {name} was "
-                    f"{then!s:.300} and is now {facts.get(name)!s:.300}."
-                )
-        run.history, run.diverged_at = history, diverged_at
-        run.status = "diverged" if diverged_at else "stopped" if stopped else "running"
-        run.latest = _state(path, arrays, "", shapes)
-        run.best = None if best is None else (best, _state(path, arrays, "best/", shapes))
-        if arrays:
-            raise ValueError(f"Cannot resume from {path}: this run has no {next(iter(arrays))}.")
 
-    def save(self, run: Run) -> None:
-        if self.folder is None or not self.leads:
-            return
-        number, facts = self.fingerprints[run]
-        arrays = flatten_paths(run.latest)
-        if run.best:
-            arrays |= flatten_paths({"best": run.best[1]})
-        files.write(
-            self._path(number),
-            "checkpoint",
-            arrays,
-            fingerprint=facts,
-            history=list(run.history.items()),
-            best_epoch=run.best and run.best[0],
-            diverged_at=run.diverged_at,
-            stopped=run.status == "stopped",
-            config=json.loads(json.dumps(run.config, default=format_value)),
+class Checkpoint:
+    """The file of one trial. It is read from `source`, which for a version 1 sweep is another."""
+
+    def __init__(
+        self, trial: Trial, group: Group, identity: Identity, path: Path, source: Path | None
+    ) -> None:
+        self.trial, self.group, self._identity = trial, group, identity
+        self.path, self.source = path, source
+        self._default_monitor: str | None = None
+
+    def load(self, start: TrainState) -> Saved | None:
+        """What the file holds, if there is one. It must be this job's, or changed on purpose."""
+        if self.source is None:
+            return None
+        trial, (header, arrays) = self.trial, checkpoint_file.read(self.source)
+        if header.default_monitor in trial.score_names and trial.options.monitor is None:
+            self._default_monitor = header.default_monitor
+            trial.stopping = trial.stopping_on(header.default_monitor)
+        changes = self._changes(header)
+        if changes and not header.epochs:
+            return None  # It diverged at once, so there is nothing to mistake or to lose.
+        self._require_resumable(header, changes)
+        latest, best = checkpoint_file.snapshots(self.source, header, arrays, start)
+        lacks_result = header.version == 1 and start.has_other_result and header.epochs > 0
+        saved = Saved(
+            header.history,
+            latest,
+            best,
+            header.diverged_at,
+            header.stopped_by_callback,
+            lacks_result,
+        )
+        if trial.options.resume != "changed":
+            return saved
+        opt_state = optimizers.with_settings_of(start.opt_state, latest.training.opt_state)
+        return saved._replace(
+            latest=latest._replace(training=latest.training._replace(opt_state=opt_state)),
+            best=None if self._changes_the_monitor(changes) else best,
+            diverged_at=None if changes or header.version == 1 else header.diverged_at,
+            stopped_by_callback=False,
         )
 
-    def _path(self, number: int) -> Path:
-        assert self.folder is not None
-        return self.folder / f"run-{number:04d}.safetensors"
+    def save(self, *, stopped_by_callback: bool = False) -> None:
+        trial, run = self.trial, self.trial.run
+        # A fit that diverges at once leaves the folder free for the next attempt.
+        if not self.group.devices.leads or not (run.epochs or trial.is_swept):
+            return
+        header = Header(
+            version=FORMAT_VERSION,
+            identity=self.identity,
+            history=run.history,
+            best_epoch=run.best.epoch if run.best else None,
+            diverged_at=run.diverged_at,
+            stopped_by_callback=stopped_by_callback,
+            config=config_as_json(run.config) if trial.is_swept else None,
+            patience=trial.options.patience,
+            default_monitor=self._default_monitor,
+        )
+        checkpoint_file.write(self.path, header, run)
+        if self.source not in (None, self.path):
+            self.source.unlink(missing_ok=True)
+        self.source = self.path
 
+    @property
+    def identity(self) -> Identity:
+        monitor = self.trial.stopping and self.trial.stopping.monitor
+        return self._identity | {
+            "early stopping": str(monitor and monitor.name),
+            "maximize": str(monitor and monitor.maximize),
+        }
 
-def _history(saved: Any) -> dict[str, list[float]]:
-    history = {str(name): [float(value) for value in values] for name, values in saved}
-    if len({len(values) for values in history.values()}) > 1:
-        raise ValueError("uneven history")
-    return history
+    def _changes(self, header: Header) -> dict[str, str]:
+        changes = differences(header.identity, self.identity, self.group)
+        # With more patience the run so far is the same. With less it might have stopped sooner.
+        patience = self.trial.options.patience
+        if header.patience and patience and patience < header.patience:
+            changes["patience"] = f"its patience was {header.patience} and is now {patience}"
+        return changes
 
-
-def _state(
-    path: Path, arrays: dict[str, np.ndarray], prefix: str, shapes: TrainState
-) -> TrainState:
-    """Take the arrays of one `TrainState` out of `arrays`."""
-    leaves = []
-    for name, shape in flatten_paths(shapes).items():
-        leaf: Any = arrays.pop(prefix + name, None)
-        if leaf is not None and is_key(shape):
-            leaf = jax.random.wrap_key_data(leaf)
-        if leaf is None or (leaf.shape, leaf.dtype) != (shape.shape, shape.dtype):
-            got = "nothing" if leaf is None else f"{leaf.dtype} {leaf.shape}"
+    def _require_resumable(self, header: Header, changes: dict[str, str]) -> None:
+        options, refusal = self.trial.options, f"Cannot resume from {self.source}, which"
+        if header.epochs > options.epochs:
             raise ValueError(
-                f"Cannot resume from {path}, which has another model or optimizer: {name} must be "
-                f"{shape.dtype} {shape.shape}, but it holds {got}."
+                f"{refusal} has had {header.epochs} epochs, more than the {options.epochs} asked "
+                f"for. epochs counts from the start of the run."
             )
-        leaves.append(leaf)
-    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+        for name in filter(defines_the_run, changes):
+            raise ValueError(f"{refusal} is another run: {changes[name]}. Give another folder.")
+        if changes and options.resume != "changed":
+            raise ValueError(
+                f"{refusal} is another job: {'; '.join(changes.values())}. Give another folder, "
+                f"or pass resume='changed' to go on from there with the change."
+            )
+
+    def _changes_the_monitor(self, changes: dict[str, str]) -> bool:
+        """Whether earlier epochs were judged in another way, so that none can stay the best."""
+        if self.trial.stopping is None:
+            return True
+        name = self.trial.stopping.monitor.name
+        score = name.removeprefix("val_")
+        inputs = ["validation"] if score != name else ["data", "number of samples", "augmentation"]
+        causes = [*inputs, score, "early stopping", "maximize"]
+        return any(cause in change for change in changes for cause in causes)
+
+
+@contextlib.contextmanager
+def lock_folders(groups: list[Group]) -> Iterator[None]:
+    """Hold the trials' folders. The system frees a lock when its process dies."""
+    with contextlib.ExitStack() as stack:
+        for folder, members in _by_folder(groups).items():
+            folder.mkdir(parents=True, exist_ok=True)
+            if members[0][1].devices.leads:
+                lock = filelock.FileLock(folder / _LOCK, blocking=False)
+                try:
+                    stack.enter_context(lock)
+                except filelock.Timeout:
+                    raise BlockingIOError(
+                        f"{folder} is in use by a run that is still going. Wait for it to end, or "
+                        f"give another folder."
+                    ) from None
+                remove_partial_files(folder)
+            if any(folder.glob(_RUNS)) and not all(trial.options.resume for trial, _ in members):
+                raise FileExistsError(
+                    f"{folder} already holds a run. Pass resume=True to continue it, or another "
+                    f"folder."
+                )
+        yield
+
+
+def find_checkpoints(
+    groups: list[Group], identities: dict[Trial, Identity]
+) -> dict[Trial, Checkpoint]:
+    """A checkpoint for each trial that has a folder."""
+    checkpoints: dict[Trial, Checkpoint] = {}
+    for folder, members in _by_folder(groups).items():
+        numbered = {
+            path: checkpoint_file.read(path)[0].config
+            for pattern in _NUMBERED
+            for path in sorted(folder.glob(pattern))
+        }
+        has_fit = None in numbered.values()
+        if members[0][0].is_swept:
+            if has_fit:
+                raise ValueError(f"Cannot resume from {folder}, which holds a fit, not a sweep.")
+            checkpoints |= _sweep_checkpoints(folder, members, identities, numbered)
+        else:
+            if any(folder.glob(_RUNS)) and not has_fit:
+                raise ValueError(f"Cannot resume from {folder}, which holds a sweep, not a fit.")
+            ((trial, group),), path = members, folder / _FIT
+            source = path if path in numbered else None
+            checkpoints[trial] = Checkpoint(trial, group, identities[trial], path, source)
+    return checkpoints
+
+
+def _sweep_checkpoints(
+    folder: Path,
+    members: list[tuple[Trial, Group]],
+    identities: dict[Trial, Identity],
+    version_1: dict[Path, dict | None],
+) -> dict[Trial, Checkpoint]:
+    """Find each trial's file by its settings and seed, wherever it stands in the space."""
+    by_stem, old_by_config = collections.defaultdict(list), collections.defaultdict(list)
+    for path in sorted(folder.glob(_RUNS)):
+        by_stem[path.name.split(".")[0]].append(path)
+    for path, config in version_1.items():
+        old_by_config[stable_text(config)].append(path)
+    alike = collections.defaultdict(list)
+    for trial, group in members:
+        alike[_stem(trial)].append((trial, group))
+
+    checkpoints = {}
+    for stem, namesakes in alike.items():
+        existing = by_stem[stem]
+        old = old_by_config[stable_text(config_as_json(namesakes[0][0].run.config))]
+        sources = _match(namesakes, existing + old, identities)
+        names = (
+            f"{stem}.{n}.safetensors" if n else f"{stem}.safetensors" for n in itertools.count()
+        )
+        free = (folder / name for name in names if folder / name not in existing)
+        for trial, group in namesakes:
+            source = sources.get(trial)
+            path = source if source in existing else next(free)
+            checkpoints[trial] = Checkpoint(trial, group, identities[trial], path, source)
+    return checkpoints
+
+
+def _stem(trial: Trial) -> str:
+    settings = dict(trial.run.config)
+    seed = settings.pop("seed", 0)
+    return f"run-{digest_text(stable_text(settings))}-seed{seed}"
+
+
+def _match(
+    namesakes: list[tuple[Trial, Group]], paths: list[Path], identities: dict[Trial, Identity]
+) -> dict[Trial, Path]:
+    """Settings such as two lambdas read the same, so their files are told apart by identity."""
+    matched: dict[Trial, Path] = {}
+    if len(namesakes) > 1 or len(paths) > 1:
+        recorded = {path: checkpoint_file.read(path)[0].identity for path in paths}
+        for (trial, group), path in itertools.product(namesakes, paths):
+            is_free = trial not in matched and path not in matched.values()
+            if is_free and not differences(recorded[path], identities[trial], group):
+                matched[trial] = path
+    # What is left on both sides is a job that has changed, which loading will say.
+    trials = [trial for trial, _ in namesakes if trial not in matched]
+    left = [path for path in paths if path not in matched.values()]
+    return matched | dict(zip(trials, left, strict=False))
+
+
+def _by_folder(groups: list[Group]) -> dict[Path, list[tuple[Trial, Group]]]:
+    folders = collections.defaultdict(list)
+    for group in groups:
+        for trial in group.trials:
+            if trial.options.checkpoint is not None:
+                folders[local_path(trial.options.checkpoint).resolve()].append((trial, group))
+    return folders

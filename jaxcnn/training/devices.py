@@ -1,6 +1,6 @@
 """Where the work goes: a batch is split over the devices, or whole trials are spread over them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxcnn.core.mode import is_key
 from jaxcnn.core.shapes import PyTree
+from jaxcnn.training import compiled
 
 _AXIS = "devices"
 
@@ -26,7 +27,9 @@ class Devices:
             raise TypeError(
                 f"devices must be a list such as jax.devices(), but got {devices!r:.80}."
             )
-        self.first, self.count = chosen[0], len(chosen)
+        self.count = len(chosen)
+        #: The first that belongs to this process.
+        self.local = next((d for d in chosen if d.process_index == jax.process_index()), chosen[0])
         self.mesh = Mesh(np.array(chosen), (_AXIS,), axis_types=(AxisType.Auto,))
         self.several_processes = len({device.process_index for device in chosen}) > 1
         #: Whether this is the process that prints and writes.
@@ -37,7 +40,7 @@ class Devices:
     def put(self, tree: PyTree, *, split: bool = False) -> PyTree:
         """`tree` whole on every device or, with `split`, divided along its first axis."""
         if self.count == 1:
-            return jax.device_put(tree, self.first)
+            return jax.device_put(tree, self.local)
         sharding = self.split if split else self.whole
         if not self.several_processes:
             return jax.device_put(tree, sharding)
@@ -52,11 +55,30 @@ class Devices:
 
         return jax.tree.map(from_local, tree)
 
-    def divide(self, batch: PyTree) -> PyTree:
-        """Inside a program: divide a batch, whether or not its size is a multiple of the count."""
+    def put_locally(self, tree: PyTree) -> PyTree:
+        """`tree` on one device of this process."""
+        return jax.device_put(jax.device_get(tree) if self.several_processes else tree, self.local)
+
+    def gather(self, text: str) -> list[str]:
+        """The `text` of each device's process. Every process must call this."""
+
+        def rows(row: np.ndarray) -> np.ndarray:
+            shape = (self.count, *row.shape)
+            spread = jax.make_array_from_callback(shape, self.split, lambda _: row[None])
+            return np.asarray(self.jit(lambda array: array, split=False)(spread))
+
+        if not self.several_processes:
+            return [text]
+        content = text.encode()
+        longest = rows(np.array([len(content)], np.int32)).max()
+        padded = np.frombuffer(content.ljust(longest, b"\0"), np.uint8)
+        return [row.tobytes().rstrip(b"\0").decode() for row in rows(padded)]
+
+    def split_batch(self, batch: PyTree) -> PyTree:
+        """Inside a program: split a batch, whether or not its size is a multiple of the count."""
         return batch if self.count == 1 else jax.lax.with_sharding_constraint(batch, self.split)
 
-    def spread(self, fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    def map_trials(self, fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
         """Run `fn(own, shared)` on each device, which gets its part of `own`'s first axis."""
         if self.count == 1:
             return fn
@@ -65,17 +87,18 @@ class Devices:
             fn, mesh=self.mesh, in_specs=specs, out_specs=specs[0], check_vma=False
         )
 
-    def jit(self, fn: Callable[..., PyTree], *, split: bool) -> Callable[..., PyTree]:
+    def jit(
+        self, fn: Callable[..., PyTree], identity: Hashable | None = None, *, split: bool
+    ) -> Callable[..., PyTree]:
         """Compile `fn` so that every process can read its results."""
         if self.count == 1:
-            return jax.jit(fn)
+            return compiled.jit(fn, identity)
         keep_split = split and not self.several_processes
-        return jax.jit(fn, out_shardings=self.split if keep_split else self.whole)
+        return compiled.jit(fn, identity, out_shardings=self.split if keep_split else self.whole)
 
     def memory(self) -> int | None:
         """The bytes that one accelerator offers; `None` for a CPU."""
-        local = next(d for d in self.mesh.devices if d.process_index == jax.process_index())
-        return (local.memory_stats() or {}).get("bytes_limit")
+        return (self.local.memory_stats() or {}).get("bytes_limit")
 
 
 def _default_devices() -> Sequence[Any]:

@@ -1,41 +1,24 @@
 """One run of training, and how far it has got."""
 
-import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from jax import Array
 
 from jaxcnn.core.layer import Params, State
-from jaxcnn.core.settings import require_int
 from jaxcnn.training.step import TrainState
 
 History = dict[str, list[float]]
-Status = Literal["running", "completed", "stopped", "diverged"]
+Status = Literal["running", "completed", "stopped", "diverged", "interrupted"]
 
 
-@dataclass(frozen=True)
-class Monitor:
-    """The entry of the history that judges a run."""
+class Snapshot(NamedTuple):
+    """A run after an epoch: the weights to use, and the state from which training goes on."""
 
-    name: str
-    maximize: bool
-
-    @classmethod
-    def of(cls, name: str, maximize: bool | None, known: list[str]) -> "Monitor":
-        if name not in known:
-            raise ValueError(f"monitor must be one of {known}, but got {name!r}.")
-        if maximize is None:
-            if not name.endswith(("loss", "error", "accuracy")):
-                raise ValueError(f"Say whether more {name} is better: maximize=True or False.")
-            maximize = name.endswith("accuracy")
-        return cls(name, maximize)
-
-    def cost(self, value: float) -> float:
-        """`value` such that less is better, and NaN is worst."""
-        if not math.isfinite(value):
-            return math.inf
-        return -value if self.maximize else value
+    epoch: int
+    params: Params
+    state: State
+    training: TrainState
 
 
 @dataclass(eq=False, repr=False)
@@ -47,7 +30,8 @@ class Run:
         config: A trial's settings.
         history: For each score, its value in each epoch. Training scores are means over the
             epoch's steps; those on validation data begin with `val_`.
-        status: `"completed"`; `"stopped"` early; `"diverged"`; or, in a callback, `"running"`.
+        status: `"completed"`; `"stopped"` early; `"diverged"`; `"interrupted"` by an exception;
+            or, in a callback, `"running"`.
         diverged_at: The step, counted from 1, at which the loss or the weights left the floats.
     """
 
@@ -56,10 +40,10 @@ class Run:
     history: History = field(default_factory=dict)
     status: Status = "running"
     diverged_at: int | None = None
-    #: The state after the last finished epoch.
-    latest: TrainState | None = None
-    #: With early stopping, the best epoch so far and the state after it.
-    best: tuple[int, TrainState] | None = None
+    #: The last finished epoch.
+    latest: Snapshot | None = None
+    #: With early stopping, the best epoch so far.
+    best: Snapshot | None = None
 
     @property
     def epochs(self) -> int:
@@ -69,24 +53,32 @@ class Run:
     @property
     def epoch(self) -> int:
         """The epoch, counted from 1, that the weights are from: with `patience`, the best."""
-        return self.best[0] if self._gives_best and self.best else self.epochs
+        return self._result.epoch if self.latest else 0
 
     @property
     def params(self) -> Params:
-        return self._chosen.params
+        """The result: with `ema` the average, and always what validation scored."""
+        return self._result.params
 
     @property
     def state(self) -> State:
-        return self._chosen.state
+        """The state that goes with `params`."""
+        return self._result.state
 
     @property
     def opt_state(self) -> Any:
-        return self._chosen.opt_state
+        return self._result.training.opt_state
 
     @property
     def ema(self) -> Params | None:
-        """The averaged `params`, if `ema` was given."""
-        return self._chosen.ema
+        """The averaged weights, which are `params`, if `ema` was given."""
+        return self._result.training.ema
+
+    @property
+    def last(self) -> tuple[Params, State]:
+        """The `(params, state)` of the last step, neither averaged nor those of the best epoch."""
+        assert self.latest is not None, "the run has not started"
+        return self.latest.training.params, self.latest.training.state
 
     @property
     def scores(self) -> dict[str, float]:
@@ -94,14 +86,10 @@ class Run:
         return {name: values[self.epoch - 1] for name, values in self.history.items()}
 
     @property
-    def _gives_best(self) -> bool:
-        return self.status != "running"
-
-    @property
-    def _chosen(self) -> TrainState:
-        chosen = self.best[1] if self._gives_best and self.best else self.latest
-        assert chosen is not None, "the run has not started"
-        return chosen
+    def _result(self) -> Snapshot:
+        result = self.best if self.best and self.status != "running" else self.latest
+        assert result is not None, "the run has not started"
+        return result
 
     def __repr__(self) -> str:
         scores = [f"{name}={value:.4g}" for name, value in self.scores.items()]
@@ -117,21 +105,10 @@ class DivergenceError(FloatingPointError):
         self.run = run
 
 
-@dataclass(frozen=True)
-class Patience:
-    """Early stopping: keep the best epoch, and stop after `epochs` more that do not beat it."""
-
-    epochs: int
-    monitor: Monitor
-
-    def __post_init__(self) -> None:
-        require_int("patience", self.epochs)
-
-    def review(self, run: Run) -> None:
-        assert run.latest is not None
-        costs = [self.monitor.cost(value) for value in run.history[self.monitor.name]]
-        best = costs.index(min(costs)) + 1
-        if best == run.epochs:
-            run.best = (best, run.latest)
-        elif run.epochs - best >= self.epochs:
-            run.status = "stopped"
+def attach_result(error: BaseException, name: str, result: object) -> None:
+    """Let `error` carry what was trained before it, and say so in its traceback."""
+    vars(error)[name] = result
+    error.add_note(
+        f"The epochs that finished are kept in this exception's .{name}. Catch it with "
+        f"`except BaseException as error`, or at a prompt use sys.last_value.{name}."
+    )

@@ -15,15 +15,21 @@ from jaxcnn.core.mode import as_key, fold, train_mode
 from jaxcnn.core.printing import format_value
 from jaxcnn.core.settings import require_number
 from jaxcnn.core.shapes import PyTree, abstract, describe
+from jaxcnn.training import optimizers
+from jaxcnn.training.batches import Batch
+from jaxcnn.training.carry import (
+    all_finite,
+    is_float,
+    require_same_tree,
+    stayed_finite,
+    typed_like,
+    widened,
+)
+from jaxcnn.training.loss_scaling import LossScale, backward, first_loss_scale
 from jaxcnn.training.losses import cross_entropy
 from jaxcnn.training.objective import Metrics, Objective, Score
 
-Batch = tuple[PyTree, PyTree]
 Augment = Callable[[Array, PyTree, PyTree], Batch]
-
-# Line searches and SAM refuse arguments that they do not use, and a chain does not say what its
-# members take. So these sets are tried in turn, while the step is traced.
-_EXTRA_ARGUMENTS = (("value", "grad", "value_fn"), ("grad_fn",), ("obj_fn",), ())
 
 
 class TrainState(NamedTuple):
@@ -34,6 +40,28 @@ class TrainState(NamedTuple):
     opt_state: optax.OptState
     ema: Params | None
     step: Array
+    #: With `optax.lookahead`, its slow params; `params` are its fast ones.
+    slow: Params | None = None
+    #: For a model that casts to float16.
+    loss_scale: LossScale | None = None
+
+    @property
+    def optimizer_params(self) -> Any:
+        """The params in the form that the optimizer takes."""
+        return self.params if self.slow is None else optax.LookaheadParams(self.params, self.slow)
+
+    @property
+    def has_other_result(self) -> bool:
+        """Whether `result_params` differ from `params`."""
+        return self.ema is not None or optimizers.trains_other_params(self.opt_state)
+
+    @property
+    def result_params(self) -> Params:
+        """The params to use: the average if there is one, and else those the optimizer means."""
+        if self.ema is not None:
+            return self.ema
+        params = self.params if self.slow is None else self.slow
+        return optimizers.result_params(self.opt_state, params)
 
 
 @dataclass(frozen=True)
@@ -41,7 +69,7 @@ class Trainer:
     """A model with all that it takes to train it. It unpacks as `(init, step)`."""
 
     model: Layer
-    optimizer: optax.GradientTransformationExtraArgs
+    optimizer: optax.GradientTransformation
     objective: Objective
     augment: Augment | None
     ema: ArrayLike | None
@@ -54,44 +82,81 @@ class Trainer:
     ) -> TrainState:
         """The state before the first step: from `model.init(key, x)`, or from `(params, state)`."""
         params, state = self.model.init(key, x) if weights is None else weights
-        ema = None if self.ema is None else params
-        start = TrainState(params, state, self.optimizer.init(params), ema, jnp.zeros((), "int32"))
-        # A weakly typed leaf would change type in the first step, which would then trace twice.
-        return _typed_like(start, start)
+        params, state = typed_like((params, state), (params, state))
+        opt_state = self.optimizer.init(params)
+        start = TrainState(
+            params,
+            state,
+            typed_like(opt_state, opt_state),
+            ema=None if self.ema is None else params,
+            step=jnp.zeros((), "int32"),
+            slow=params if optimizers.keeps_slow_params(opt_state) else None,
+            loss_scale=first_loss_scale(self.model),
+        )
+
+        def next_state(state: State, x: PyTree) -> State:
+            return self.model.apply(params, state, x, train_mode(as_key(key)))[1]
+
+        def next_opt_state(opt_state: optax.OptState) -> optax.OptState:
+            return self._idle_update(start._replace(opt_state=opt_state), jnp.float32(0))
+
+        if any(leaf.ndim == 0 or not is_float(leaf) for leaf in jax.tree.leaves(state)):
+            state = widened(next_state, state, abstract(x))
+        return start._replace(state=state, opt_state=widened(next_opt_state, start.opt_state))
 
     def step(
-        self, carry: TrainState, batch: Batch, key: Array
+        self, carry: TrainState, batch: Batch, key: Array, *, by_epoch: bool = False
     ) -> tuple[TrainState, dict[str, Array]]:
         """Train on one batch; give the new state and the batch's mean scores.
 
-        The step's number is folded into `key`, so one key may serve a whole run.
+        The step's number is folded into `key`, so one key may serve a whole run. With `by_epoch`,
+        `reduce_on_plateau` waits for `end_epoch`.
         """
         key = fold(as_key(key), carry.step)
         x, y = self.augmented(fold(key, "augment"), batch)
         mode = train_mode(fold(key, "model"))
 
-        def forward(params: Params) -> tuple[Array, tuple[State, dict[str, Array]]]:
+        def forward(params: Params) -> tuple[Any, Any]:
             outputs, state = self.model.apply(params, carry.state, x, mode)
-            scores = jax.tree.map(jnp.mean, self.objective.measure(outputs, y))
+            per_sample = self.objective.measure(outputs, y, batch[1] if self.augment else None)
+            scores = jax.tree.map(jnp.mean, per_sample)
             return scores["loss"], (state, scores)
 
-        def loss_at(params: Params, *_: Any) -> Array:
-            return forward(params)[0]
+        def differentiate(params: Params) -> Any:
+            loss, pullback, (state, scores) = jax.vjp(forward, params, has_aux=True)
+            return *backward(pullback, loss, params, carry.loss_scale), state, scores
 
-        (loss, (state, scores)), grads = jax.value_and_grad(forward, has_aux=True)(carry.params)
-        extras = {
-            "value": loss,
-            "grad": grads,
-            "value_fn": loss_at,
-            "obj_fn": loss_at,
-            "grad_fn": jax.grad(loss_at),
-        }
-        updates, opt_state = self._update(grads, carry, extras)
-        params: Any = optax.apply_updates(carry.params, updates)
-        stepped = TrainState(
-            params, state, opt_state, self._averaged(carry, params), carry.step + 1
+        grads, loss_scale, state, scores = differentiate(carry.params)
+        require_same_tree(carry.state, state)
+        if optimizers.skips_bad_steps(carry.opt_state):
+            is_sound = all_finite(scores["loss"]) & stayed_finite(carry.state, state)
+            state = optax.tree.where(is_sound, state, carry.state)
+
+        updates, opt_state = optimizers.update(
+            self.optimizer,
+            grads,
+            optimizers.pause_plateaus(carry.opt_state) if by_epoch else carry.opt_state,
+            carry.optimizer_params,
+            value=scores["loss"],
+            value_fn=lambda params: forward(params)[0],
+            grad_fn=lambda params: differentiate(params)[0],
         )
-        return _typed_like(carry, stepped), scores
+        if by_epoch:
+            opt_state = optimizers.unpause_plateaus(opt_state, carry.opt_state)
+        updated: Any = optax.apply_updates(carry.optimizer_params, updates)
+        params, slow = (updated, None) if carry.slow is None else (updated.fast, updated.slow)
+        stepped = TrainState(params, state, opt_state, None, carry.step + 1, slow, loss_scale)
+        stepped = stepped._replace(ema=self._averaged(carry, stepped))
+        return typed_like(carry, stepped), scores
+
+    def end_epoch(self, carry: TrainState, loss: Array) -> TrainState:
+        """Tell `reduce_on_plateau` an epoch's loss."""
+
+        def advance(opt_state: optax.OptState) -> optax.OptState:
+            updated = self._idle_update(carry._replace(opt_state=opt_state), loss)
+            return typed_like(opt_state, updated)
+
+        return carry._replace(opt_state=optimizers.report_epoch(advance, carry.opt_state))
 
     def augmented(self, key: Array, batch: Batch) -> Batch:
         """`batch` as the model and the loss see it in training."""
@@ -106,23 +171,25 @@ class Trainer:
         """The shapes of `batch` after augmentation."""
         return jax.eval_shape(lambda b: self.augmented(jax.random.key(0), b), abstract(batch))
 
-    def _update(self, grads: Params, carry: TrainState, extras: dict[str, Any]) -> Any:
-        errors = []
-        for names in _EXTRA_ARGUMENTS:
-            try:
-                given = {name: extras[name] for name in names}
-                return self.optimizer.update(grads, carry.opt_state, carry.params, **given)
-            except (TypeError, ValueError) as error:
-                errors.append(error)
-        raise errors[0]
+    def _idle_update(self, carry: TrainState, loss: Array) -> optax.OptState:
+        """The optimizer's next state where the loss is flat."""
+        return optimizers.update(
+            self.optimizer,
+            optax.tree.zeros_like(carry.params),
+            carry.opt_state,
+            carry.optimizer_params,
+            value=loss,
+            value_fn=lambda params: loss,
+            grad_fn=optax.tree.zeros_like,
+        )[1]
 
-    def _averaged(self, carry: TrainState, params: Params) -> Any:
+    def _averaged(self, before: TrainState, after: TrainState) -> Any:
         if self.ema is None:
             return None
         # Dividing by the weights' total keeps the random start out of a short run's average.
         decay = jnp.asarray(self.ema, jnp.float32)
-        share = (1 - decay) / (1 - decay ** (carry.step + 1).astype(jnp.float32))
-        return optax.incremental_update(params, carry.ema, share)
+        share = (1 - decay) / (1 - decay ** after.step.astype(jnp.float32))
+        return optax.incremental_update(after.result_params, before.ema, share)
 
 
 def trainer(
@@ -150,25 +217,10 @@ def trainer(
             f"Expected an optax optimizer, such as optax.adam(1e-3), but got "
             f"{format_value(optimizer):.60}."
         )
-    if "lookahead" in getattr(optimizer.init, "__qualname__", ""):
-        raise TypeError(
-            "optax.lookahead keeps two sets of params in a container of its own, which no model "
-            "takes. Use ema= to average weights, or write the loop yourself."
-        )
     if augment is not None and not callable(augment):
         raise TypeError(
             "augment must be a function of (key, x, y). Random layers go in the model itself."
         )
     if ema is not None:
         require_number("ema", ema, 0, 1 - 1e-7)
-    with_extras = optax.with_extra_args_support(optimizer)
-    return Trainer(as_layer(model), with_extras, Objective.of(loss, metrics), augment, ema)
-
-
-def _typed_like(before: TrainState, after: TrainState) -> TrainState:
-    if len({jax.tree.structure(carry.state) for carry in (before, after)}) > 1:
-        raise ValueError(
-            f"A layer must return state like the state it got, but {describe(before.state)} "
-            f"became {describe(after.state)}."
-        )
-    return jax.tree.map(lambda old, new: jnp.asarray(new, jnp.asarray(old).dtype), before, after)
+    return Trainer(as_layer(model), optimizer, Objective.of(loss, metrics), augment, ema)

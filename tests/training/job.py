@@ -27,9 +27,30 @@ def train(kind, adam=True, **options):
             build, jc.grid(lr=[0.003, 0.01, 0.03], seed=[0, 1]), halving=2, **options
         ).trials
     parts = [
-        (run.latest, run.params, {k: np.array(v) for k, v in run.history.items()}) for run in runs
+        {
+            "result": (run.params, run.state, run.opt_state),
+            "last": run.last,
+            "history": {name: np.array(values) for name, values in run.history.items()},
+        }
+        for run in runs
     ]
     return {name: np.asarray(leaf) for name, leaf in flatten_paths(parts).items()}
+
+
+def disagree(process):
+    """Print what comes of giving each process its own key, data, optimizer or callback."""
+    from tests.training.common import X, Y, fit
+
+    for options in (
+        {"key": jax.random.key(process)},
+        {"data": (X + process, Y)},
+        {"optimizer": optax.sgd(0.1 + process)},
+        {"callback": lambda run: process == 1},
+    ):
+        try:
+            print("epochs:", fit(epochs=2, **options).epochs)
+        except ValueError as error:
+            print(error)
 
 
 if __name__ == "__main__":
@@ -47,3 +68,5 @@ if __name__ == "__main__":
     options = {"checkpoint": args.out / "checkpoint", "resume": True, "verbose": joined}
     arrays = train(args.kind, adam=not joined, epochs=args.epochs, **options)
     np.savez(args.out / f"{args.process or 0}.npz", **arrays)
+    if joined and args.kind == "fit":
+        disagree(args.process)

@@ -9,6 +9,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import jaxcnn as jc
 from tests.helpers import KEY, assert_close, blobs, normal, small_model, start_python
 from tests.training import job
+from tests.training.common import fit
 
 
 @pytest.mark.parametrize("kind", ["fit", "sweep"])
@@ -16,6 +17,19 @@ def test_four_devices_match_one_though_nothing_divides_by_four(kind):
     assert_close(
         job.train(kind, adam=False, devices=jax.devices("cpu")), job.train(kind, adam=False), 1e-4
     )
+
+
+def test_each_device_gets_a_part_of_the_batch():
+    seen = []
+
+    def watch(key, x, y):
+        jax.debug.inspect_array_sharding(
+            x, callback=lambda one: seen.append(one.shard_shape(x.shape))
+        )
+        return x, y
+
+    fit(augment=watch, devices=jax.devices("cpu"))
+    assert set(seen) == {(4, 6, 6, 1)}
 
 
 @pytest.mark.parametrize("kind", ["fit", "sweep"])
@@ -34,6 +48,9 @@ def test_two_processes_match_one_and_one_speaks(kind, tmp_path):
         outputs = [process.communicate(timeout=200)[0] for process in processes]
     assert [process.returncode for process in processes] == [0, 0]
     assert ["loss" in output for output in outputs] == [True, False]
+    if kind == "fit":
+        refusals = ("key differs", "data's digest differs", "optimizer differs", "epochs: 1")
+        assert all(text in output for text in refusals for output in outputs)
     expected = job.train(kind, adam=False)
     for rank in (0, 1):
         assert_close(dict(np.load(tmp_path / f"{rank}.npz")), expected, 1e-4)

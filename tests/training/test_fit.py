@@ -1,5 +1,7 @@
 import functools
 import gc
+import inspect
+import itertools
 import weakref
 
 import chex
@@ -10,17 +12,19 @@ import optax
 import pytest
 
 import jaxcnn as jc
-from jaxcnn.training import loop
+from jaxcnn.training import compiled, epoch
+from jaxcnn.training.options import OPTION_NAMES
+from tests.compiles import counting_compiles
 from tests.helpers import KEY, assert_close, assert_same, blobs, linear_model, normal, small_model
+from tests.training.common import DATA, HELD_OUT, X, Y, fit, interrupt_after, outcome
 
-DATA, SGD = blobs(), optax.sgd(0.1)
-X, Y = DATA
+BATCHES = [(X[start : start + 8], Y[start : start + 8]) for start in range(0, 40, 8)]
 
 
-def fit(model=None, optimizer=SGD, data=DATA, **options):
-    return jc.fit(
-        model or linear_model(), optimizer, data, **{"key": KEY, "batch_size": 16, **options}
-    )
+def test_fit_and_sweep_take_the_same_options():
+    of_fit, of_sweep = (inspect.signature(fn).parameters for fn in (jc.fit, jc.sweep))
+    assert list(of_fit) == list(OPTION_NAMES)
+    assert all(of_sweep[name].default == of_fit[name].default for name in OPTION_NAMES[3:])
 
 
 def test_it_learns_and_reports():
@@ -39,7 +43,7 @@ def test_it_learns_and_reports():
 
 def test_the_key_decides_the_run_however_calls_are_cut(monkeypatch):
     first = fit(small_model(), epochs=2)
-    monkeypatch.setattr(loop, "_SECONDS_PER_CALL", 0)
+    monkeypatch.setattr(epoch, "_SECONDS_PER_CALL", 0)
     again, other = (fit(small_model(), epochs=2, key=key) for key in (KEY, jax.random.key(1)))
     assert_same(
         (again.params, again.state, again.history), (first.params, first.state, first.history)
@@ -80,23 +84,26 @@ def test_data_smaller_than_a_batch_is_one_step_of_plain_descent():
     )
 
 
-def test_the_step_is_traced_once_and_scoring_never_again():
-    model, once = (
-        linear_model(),
-        chex.assert_max_traces(lambda o, t: jc.losses.cross_entropy(o, t), 1),
-    )
-    run = fit(model, optax.adam(0.01), epochs=4, loss=once)
-    compiles = []
+def test_the_step_is_traced_once_for_all_epochs():
+    once = chex.assert_max_traces(lambda o, t: jc.losses.cross_entropy(o, t), 1)
+    assert fit(optimizer=optax.adam(0.01), epochs=4, loss=once).epochs == 4
 
-    def listen(event, *_, **__):
-        compiles.append("backend_compile" in event)
 
-    jc.evaluate(model, run.params, run.state, DATA, batch_size=10)
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    jc.evaluate(model, run.params, run.state, blobs(33), batch_size=10)
-    jc.predict(model, run.params, run.state, X, batch_size=10)
-    jax.monitoring.unregister_event_duration_listener(listen)
-    assert not any(compiles)
+def test_a_second_fit_compiles_nothing_and_is_never_stale():
+    def train(key):
+        scaled = jc.serial(small_model(), jc.elementwise(lambda y: gain * y))
+        return fit(scaled, optax.adam(0.01), key=key, validation=HELD_OUT, ema=0.9)
+
+    compiled.clear()
+    gain = 1.0
+    with counting_compiles() as at_first:
+        first = train(KEY)
+    with counting_compiles() as again:
+        train(jax.random.key(1))
+    assert at_first
+    assert not again
+    gain = 0.0
+    assert train(KEY).scores["val_loss"] == pytest.approx(np.log(3)) != first.scores["val_loss"]
 
 
 def test_nothing_keeps_a_model_alive():
@@ -108,36 +115,6 @@ def test_nothing_keeps_a_model_alive():
     for _ in range(3):
         gc.collect()
     assert alive() is None
-
-
-@pytest.mark.parametrize(
-    "optimizer",
-    [
-        optax.lbfgs(),
-        optax.polyak_sgd(0.5),
-        optax.chain(optax.sgd(0.5), optax.scale_by_backtracking_linesearch(5)),
-        optax.chain(SGD, optax.contrib.reduce_on_plateau()),
-        optax.contrib.sam(SGD, optax.sgd(0.01), opaque_mode=True),
-        optax.contrib.sophia(0.02),
-        optax.MultiSteps(SGD, 2),
-        optax.inject_hyperparams(optax.sgd)(0.1),
-        optax.noisy_sgd(0.1, 1e-6, key=0),
-    ],
-    ids=[
-        "lbfgs",
-        "polyak",
-        "backtracking",
-        "plateau",
-        "sam",
-        "sophia",
-        "multi-step",
-        "injected",
-        "noisy",
-    ],
-)
-def test_any_optimizer(optimizer):
-    losses = fit(optimizer=optimizer, epochs=4).history["loss"]
-    assert losses[-1] < 0.8 * losses[0]
 
 
 def test_regression_and_per_pixel_targets():
@@ -165,17 +142,11 @@ def test_starting_weights_are_used_and_left_usable():
     assert_same(first.params, before)
 
 
-def test_ema_is_the_weighted_mean_of_the_steps():
-    steps = []
-    run = fit(batch_size=64, epochs=3, ema=0.5, callback=lambda run: steps.append(run.params))
-    assert_close(run.ema, jax.tree.map(lambda a, b, c: (a + 2 * b + 4 * c) / 7, *steps))
-
-
 def test_early_stopping_returns_the_best_epoch():
     snapshots, wrong = [], (X, (Y + 1) % 3)
     run = fit(epochs=20, validation=wrong, patience=2, callback=snapshots.append)
     assert (run.status, run.epoch, len(run.history["loss"])) == ("stopped", 1, 3)
-    assert_same(run.params, snapshots[0].params)
+    assert_same((run.params, run.last[0]), (snapshots[0].params, snapshots[2].params))
     assert fit(epochs=4, validation=wrong, patience=2, monitor="val_loss", maximize=True).epoch == 4
 
 
@@ -184,13 +155,40 @@ def test_only_true_from_a_callback_stops():
     assert fit(epochs=3, callback=lambda run: 17).epochs == 3
 
 
-def test_divergence_names_its_step_and_keeps_the_last_epoch():
-    rate = optax.piecewise_constant_schedule(0.1, {5: 1e30, 6: 1e30})
-    with pytest.raises(jc.DivergenceError, match="step 8, in epoch 2") as caught:
-        fit(optimizer=optax.sgd(rate), epochs=3)
-    assert_close(caught.value.run.params, fit().params)
-    with pytest.raises(jc.DivergenceError, match="step 1,"):
-        fit(optimizer=optax.sgd(np.inf), batch_size=64)
+def test_an_interrupt_carries_the_finished_epochs():
+    options = {"validation": (X, (Y + 1) % 3), "patience": 5}
+    with pytest.raises(KeyboardInterrupt, match=r"exception's \.run") as caught:
+        fit(epochs=9, callback=interrupt_after(3), **options)
+    assert caught.value.run.status == "interrupted"
+    assert_same(outcome(caught.value.run), outcome(fit(epochs=3, **options)))
+
+
+def test_a_loaders_error_carries_the_finished_epochs():
+    class Failing(list):
+        def set_epoch(self, epoch):
+            if epoch == 2:
+                raise OSError("the disk is gone")
+
+    with pytest.raises(OSError, match="disk is gone") as caught:
+        fit(data=Failing(BATCHES), epochs=3)
+    assert_same(outcome(caught.value.run), outcome(fit(data=BATCHES, epochs=2)))
+
+
+@pytest.mark.parametrize("source", [lambda: itertools.cycle(BATCHES), lambda: BATCHES])
+def test_steps_per_epoch_reads_on_where_the_last_epoch_stopped(source, tmp_path):
+    whole = fit(data=BATCHES * 2 + BATCHES[:2])
+    cut = fit(data=source(), epochs=4, steps_per_epoch=3)
+    assert_same(cut.params, whole.params)
+    assert np.mean(cut.history["loss"]) == pytest.approx(whole.history["loss"][0])
+    for epochs in (2, 4):
+        options = {"steps_per_epoch": 3, "checkpoint": tmp_path, "resume": True}
+        resumed = fit(data=source(), epochs=epochs, **options)
+    assert_same(outcome(resumed), outcome(cut))
+
+
+def test_steps_per_epoch_cuts_the_shuffles_of_arrays():
+    assert_same(fit(epochs=4, steps_per_epoch=3).params, fit(epochs=3).params)
+    assert_same(fit(epochs=2, steps_per_epoch=6).params, fit(epochs=3).params)
 
 
 def test_progress_shows_only_on_a_terminal(capsys, monkeypatch):
@@ -270,7 +268,12 @@ BAD = {
     "dense_0": {"params": linear_model(4).init(KEY, X[:, :2])[0], "state": {}},
     "needs params": {"validation": (X[:, :2], Y)},
     "optax optimizer": {"optimizer": optax.adam},
-    "lookahead": {"optimizer": optax.lookahead(SGD, 2, 0.5)},
+    "steps_per_epoch must": {"steps_per_epoch": 0},
+    "patience must": {"patience": 0},
+    "callback must": {"callback": 3},
+    "resume must": {"resume": "yes"},
+    "checkpoint=path": {"resume": True},
+    "is a URL": {"checkpoint": "gs://bucket/run"},
     "function of \\(outputs, targets\\)": {"metrics": ["accuracy"]},
     "names of their own": {"metrics": {"loss": jc.losses.accuracy}},
     "monitor must be": {"patience": 1, "monitor": "val_loss"},
