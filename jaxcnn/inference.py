@@ -1,15 +1,11 @@
 """Running a trained model over a whole data set."""
 
-from collections.abc import Callable
 from typing import Any
-
-import jax
-import numpy as np
 
 from jaxcnn.core.layer import Layer, Params, State, as_layer
 from jaxcnn.core.shapes import PyTree
 from jaxcnn.training import checks, compiled
-from jaxcnn.training.batches import Batches, open_batches, open_inputs
+from jaxcnn.training.batches import open_batches, open_inputs
 from jaxcnn.training.losses import cross_entropy
 from jaxcnn.training.objective import Metrics, Objective, Score
 from jaxcnn.training.scoring import Forward, collect_outputs, mean_scores
@@ -23,8 +19,9 @@ def predict(model: Layer, params: Params, state: State, x: Any, *, batch_size: i
         >>> jc.predict(model, *model.init(jax.random.key(0), x), x).shape
         (300, 2)
     """
-    batches = open_inputs(x, batch_size)
-    return collect_outputs(batches, compiled_forward(as_layer(model), params, state, batches))
+    model, batches = as_layer(model), open_inputs(x, batch_size)
+    checks.check_layout(model, batches.example[0])
+    return collect_outputs(batches, Forward(model, params, state))
 
 
 def evaluate(
@@ -46,23 +43,10 @@ def evaluate(
     """
     model, objective = as_layer(model), Objective.of(loss, metrics)
     batches = open_batches(data, batch_size)
-    forward = compiled_forward(model, params, state, batches)
+    checks.check_layout(model, batches.example[0])
     checks.check_head(model, objective)
+    forward = Forward(model, params, state)
     checks.check_values(batches, objective, forward.output_shape(batches.example[0]))
     totals = compiled.jit(objective.totals, objective.identity and ("totals", objective.identity))
     scores = mean_scores(batches, objective, lambda batch: totals(forward(batch[0]), batch[1]))
     return {name: float(score) for name, score in scores.items()}
-
-
-def compiled_forward(model: Layer, params: Params, state: State, batches: Batches) -> Forward:
-    """The model in eval mode, as a function of the inputs of one of `batches`."""
-    checks.check_layout(model, batches.example[0])
-    return Forward(model, params, state)
-
-
-def over_samples(batches: Batches, fn: Callable[[Any], PyTree], axis: int = 0) -> PyTree:
-    parts = [
-        jax.tree.map(lambda a, n=real: np.asarray(a).take(range(n), axis), fn(batch))
-        for batch, real in batches.batches()
-    ]
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves, axis), *parts)

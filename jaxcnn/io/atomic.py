@@ -7,8 +7,6 @@ from pathlib import Path
 
 from jaxcnn.io.paths import PathLike, local_path
 
-PARTIAL_SUFFIX = ".partial"
-
 _PARTIAL_NAME = ".jaxcnn-{}.partial"
 _RANDOM_BYTES = 8
 

@@ -205,11 +205,6 @@ class Stream:
 
 
 Batches = Arrays | Stream
-Feed = Batches
-
-
-def open_feed(data: Any, batch_size: int, passes: int = 1) -> Batches:
-    return open_training_data(data, None, batch_size, passes)[0]
 
 
 def open_batches(data: Any, batch_size: int, *, read_once: bool = True) -> Batches:
