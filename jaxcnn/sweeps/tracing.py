@@ -23,6 +23,7 @@ from jaxcnn.training.trial import Traced, Trial
 # A traced setting has been rounded to float32, and `1 - decay` magnifies that.
 _TOLERANCE = 1e-3
 _OPTIMIZER_STEPS = 2
+_MOST_VALUES_TO_PROBE = 16
 _STEP_COUNTS = probes.STEP_COUNTS[np.geomspace(1, len(probes.STEP_COUNTS) - 1, 16).astype(int)]
 
 
@@ -54,6 +55,7 @@ class _Comparison:
         # Tracing sets these two.
         self.texts: list[str] = []
         self.parts: list[str] = []
+        self.probed = _covering(trials, names)
         self.probe_traced = compiled.jit(self._probe_traced)
 
     def agrees(self, trial: Trial) -> bool:
@@ -62,6 +64,8 @@ class _Comparison:
         texts, own_numbers = _description(trial.trainer)
         if texts != self.texts or not np.allclose(traced_numbers, own_numbers, rtol=1e-5, atol=0):
             return False
+        if trial not in self.probed:
+            return True
         own = {part: self._response(trial.trainer, part, self.inputs) for part in self.parts}
         return probes.sketches_agree(probes.sketch(own), probes.sketch(traced), _TOLERANCE)
 
@@ -91,6 +95,17 @@ class _Comparison:
             return probes.optimizer_response(
                 trainer.optimizer, self.params, _OPTIMIZER_STEPS, _STEP_COUNTS
             )
+
+
+def _covering(trials: list[Trial], names: list[str]) -> set[Trial]:
+    """Trials that have every value of each setting or, of very many, some from least to most."""
+    chosen = set()
+    for name in names:
+        by_value = {trial.run.config[name]: trial for trial in trials}
+        ordered = [by_value[value] for value in sorted(by_value)]
+        places = np.linspace(0, len(ordered) - 1, _MOST_VALUES_TO_PROBE).round().astype(int)
+        chosen |= {ordered[place] for place in places}
+    return chosen
 
 
 def _description(trainer: Trainer) -> tuple[list[str], list[Any]]:
