@@ -175,8 +175,8 @@ def _probe_inputs(group: Group) -> dict[str, PyTree]:
     inputs = probes.made_up(trainer, abstract(example), outputs)
     if isinstance(group.train, Arrays) and trainer.augment is None:
         # Made-up targets never hold a label that the loss is to ignore.
-        made_up_outputs = jax.tree.map(lambda leaf: leaf[:1], inputs["draws"][0])
-        inputs["real draws"] = made_up_outputs, jax.tree.map(lambda y: y[None], example[1])
+        made_up_outputs, _ = inputs["draws"][0]
+        inputs["real draws"] = [(made_up_outputs, example[1])]
     return inputs
 
 

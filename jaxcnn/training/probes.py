@@ -46,7 +46,7 @@ def optimizer_response(
     except (TypeError, ValueError):
         # It holds arrays of the real shapes, such as a mask for pruning.
         whole = jax.tree.map(lambda p: 0.05 * noise(p.shape), params)
-        return _optimizer_response(optimizer, whole, min(steps, 4), counts[:: len(counts) // 4])
+        return _optimizer_response(optimizer, whole, min(steps, 4), _a_few(counts))
 
 
 def _optimizer_response(optimizer: Any, params: Params, steps: int, counts: np.ndarray) -> PyTree:
@@ -89,12 +89,18 @@ def _optimizer_response(optimizer: Any, params: Params, steps: int, counts: np.n
 
     first = typed_like(first, first)
     first = widened(lambda opt_state: update(opt_state, start, 1.0, 0.0)[1], first)
+    if jax.make_jaxpr(at_count)(counts[0]).effects:
+        counts = _a_few(counts)  # Under vmap, a debug print is repeated in the program for each.
     inputs = np.resize(_GRADIENT_SCALES, steps), np.arange(steps, dtype=np.float32)
     return (
         update(first, start, 0.0, 0.0)[0],
         lax.scan(in_a_row, (first, start), inputs)[1],
         jax.vmap(at_count)(jnp.asarray(counts)),
     )
+
+
+def _a_few(counts: np.ndarray) -> np.ndarray:
+    return counts[:: math.ceil(len(counts) / 4)]
 
 
 def model_response(model: Layer, weights: tuple[Params, State], x: PyTree) -> PyTree:
@@ -112,15 +118,16 @@ def model_response(model: Layer, weights: tuple[Params, State], x: PyTree) -> Py
     )
 
 
-def augmentation_response(trainer: Trainer, batch: Batch) -> Batch:
+def augmentation_response(trainer: Trainer, batch: Batch) -> list[Batch]:
     keys = jax.random.split(jax.random.key(0), _AUGMENTATION_DRAWS)
-    return jax.vmap(trainer.augmented, (0, None))(keys, batch)
+    return [trainer.augmented(key, batch) for key in keys]
 
 
-def score_response(trainer: Trainer, draws: Batch, batch: Batch) -> dict[str, Array]:
+def score_response(trainer: Trainer, draws: list[Batch], batch: Batch) -> dict[str, Array]:
     """The scores of `draws`, whose targets are like those of `batch` after augmentation."""
     before_augment = batch[1] if trainer.augment else None
-    return jax.vmap(trainer.objective.measure, (0, 0, None))(*draws, before_augment)
+    scores = [trainer.objective.measure(*draw, before_augment) for draw in draws]
+    return jax.tree.map(lambda *values: jnp.stack(values), *scores)
 
 
 def made_up(trainer: Trainer, batch: Batch, outputs: PyTree) -> dict[str, PyTree]:
@@ -164,13 +171,12 @@ def _targets(shapes: PyTree, outputs: PyTree, draw: int = 0) -> PyTree:
     return jax.tree.map(fill, shapes)
 
 
-def _draws(outputs: PyTree, targets: PyTree) -> Batch:
-    """Stacked batches of outputs and targets, enough for every class to have its turn."""
+def _draws(outputs: PyTree, targets: PyTree) -> list[Batch]:
+    """Batches of outputs and targets, enough for every class to have its turn."""
     labels_a_draw = math.prod(jax.tree.leaves(outputs)[0].shape[:-1])
     draws = min(_MOST_LOSS_DRAWS, math.ceil(_classes(outputs) / labels_a_draw))
-    stacked = jax.tree.map(lambda a: (3 * noise((draws, *a.shape))).astype(a.dtype), outputs)
-    each = [_targets(targets, outputs, draw) for draw in range(draws)]
-    return stacked, jax.tree.map(lambda *parts: np.stack(parts), *each)
+    values = jax.tree.map(lambda leaf: (3 * noise(leaf.shape)).astype(leaf.dtype), outputs)
+    return [(values, _targets(targets, outputs, draw)) for draw in range(draws)]
 
 
 def _classes(outputs: PyTree) -> int:
@@ -180,7 +186,7 @@ def _classes(outputs: PyTree) -> int:
 
 def noise(shape: Any, offset: int = 0) -> np.ndarray:
     """Fixed values from -1 to 1."""
-    return np.resize(np.roll(_NOISE, offset), shape)
+    return _NOISE[(np.arange(math.prod(shape)) - offset) % len(_NOISE)].reshape(shape)
 
 
 def sketch(tree: PyTree) -> list[Sketch]:
@@ -190,9 +196,11 @@ def sketch(tree: PyTree) -> list[Sketch]:
         values = (values.real + values.imag if values.dtype.kind == "c" else values).astype(float)
         finite = np.isfinite(values)
         values = np.where(finite, values, 0) / math.sqrt(max(1, values.size))
-        projections = [float(values @ noise(values.size, offset)) for offset in (1000, 2000)]
+        projections = [
+            float((values * noise(values.shape, offset)).sum()) for offset in (1000, 2000)
+        ]
         sketches.append(
-            [values.size, int((~finite).sum()), math.sqrt(values @ values), *projections]
+            [values.size, int((~finite).sum()), math.sqrt((values**2).sum()), *projections]
         )
     return sketches
 

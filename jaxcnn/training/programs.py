@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 
 from jaxcnn.core.geometry import ceil_div
@@ -14,7 +15,7 @@ from jaxcnn.core.layer import Params, State
 from jaxcnn.core.mode import eval_mode, fold, is_key, train_mode
 from jaxcnn.core.paths import walk
 from jaxcnn.core.shapes import PyTree
-from jaxcnn.training import compiled, statistics
+from jaxcnn.training import compiled, optimizers, statistics
 from jaxcnn.training.batches import Batch
 from jaxcnn.training.carry import all_finite, stayed_finite
 from jaxcnn.training.step import TrainState
@@ -134,7 +135,10 @@ def _refit(
         key = fold(epoch_key, batches_done + index - steps.first)
         x, _ = trainer.augmented(fold(key, "augment"), _batch(group, steps, order, index))
         mode = train_mode(fold(key, "model"))
-        return statistics.refit(trainer.model, params, *fitting, x, mode)
+        fitted = statistics.refit(trainer.model, params, *fitting, x, mode)
+        if optimizers.skips_bad_steps(carry.opt_state):
+            return optax.tree.where(stayed_finite(fitting, fitted), fitted, fitting)
+        return fitted
 
     if jax.tree.leaves(carry.state):
         fitting = lax.fori_loop(steps.first, steps.stop, step, fitting)

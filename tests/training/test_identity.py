@@ -179,6 +179,23 @@ def test_an_optimizer_that_holds_arrays_of_the_real_shapes(tmp_path):
         fit(optimizer=pruned(-20), checkpoint=tmp_path, resume=True, epochs=3)
 
 
+def test_functions_that_call_back_to_python_and_trees_of_outputs(tmp_path):
+    def mirror(key, x, y):
+        return jax.pure_callback(lambda x: x[:, ::-1], jax.ShapeDtypeStruct(x.shape, x.dtype), x), y
+
+    def rate(step):
+        jax.debug.callback(lambda step: None, step)
+        return 0.1
+
+    def loss(outputs, targets):
+        return jc.losses.cross_entropy(outputs["logits"], targets["label"]) + outputs["size"]
+
+    head = jc.layer(lambda params, y: {"logits": y, "size": (y**2).mean()})
+    options = {"model": jc.serial(linear_model(), head), "data": (X, {"label": Y}), "loss": loss}
+    options |= {"optimizer": optax.sgd(rate), "augment": mirror, "checkpoint": tmp_path}
+    assert [fit(epochs=epochs, resume=True, **options).epochs for epochs in (1, 2)] == [1, 2]
+
+
 class Loader:
     """Like PyTorch's, it draws from `dataset` in an order that no seed fixes."""
 

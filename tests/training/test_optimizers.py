@@ -191,6 +191,8 @@ def test_an_optimizer_that_skips_bad_batches_goes_on(optimizer):
     good, bad = (abs(normal(8, 2)) + 0.1, Y[:8]), (-np.ones((8, 2), np.float32), Y[:8])
     run, clean = fit(model, optimizer, [good, bad, good]), fit(model, SGD, [good, good])
     assert_close((run.params, run.state, run.history), (clean.params, clean.state, clean.history))
+    averaged = fit(model, optimizer, [good, bad, good], ema=0.5)
+    assert_close(averaged.state["batch_norm_0"]["mean"], np.log(good[0]).mean(0), 1e-3)
 
 
 def test_apply_if_finite_gives_up_as_told():
