@@ -1,0 +1,136 @@
+"""A kernel: the function that every thread runs, and its launch from a JAX program.
+
+A kernel shares out tasks and calls routines, which do the arithmetic. Its integers are not
+constants in its code: they travel with each call, in a table. So one compiled kernel serves every
+shape that takes the same branches in Python, and new shapes soon need no new machine code.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxcnn.kernels.compiler import machine, runtime
+from jaxcnn.kernels.compiler.control import as_long_as
+from jaxcnn.kernels.compiler.function import Function, Module, current, tracing
+from jaxcnn.kernels.compiler.memory import Pointer, Variable
+from jaxcnn.kernels.compiler.scalars import Index, round_up
+
+#: A kernel's buffers by name.
+Buffers = dict[str, Pointer]
+
+# In float32 values, a cache line.
+_ALIGNMENT = 16
+
+
+class _Kernel(Function):
+    def __init__(self) -> None:
+        super().__init__(optimised=False)
+        self.sizes: list[int] = []
+        self.tables: list[tuple[int, Sequence[int]]] = []
+        self.scratch_values = self.shared_values = self.tasks = self.most_tasks = 0
+        self.shared = Pointer("null")
+        with tracing(self):
+            self.counters = Pointer("%counters", "int64")
+            #: The next task that is this thread's to do, counted through all the stages.
+            self.ticket = Variable(self.counters.add_atomically(Index("1")))
+
+    def integer(self, value: int) -> str:
+        address = self.compute(f"getelementptr i64, ptr %sizes, i64 {len(self.sizes)}")
+        self.sizes.append(value)
+        return self.compute(f"load i64, ptr {address}")
+
+
+def tasks(count: int) -> Iterator[Index]:
+    """A loop that the threads share. No task starts until those of earlier loops are done."""
+    kernel = _kernel()
+    first, finished = kernel.tasks, kernel.counters + 1
+    kernel.tasks += count
+    kernel.most_tasks = max(kernel.most_tasks, count)
+    with as_long_as(lambda: kernel.ticket.value < first + count):
+        runtime.wait_until(finished, lambda done: done > first - 1)
+        yield kernel.ticket.value - first
+        finished.add_atomically(1)
+        kernel.ticket.value = kernel.counters.add_atomically(1)
+
+
+def scratch(count: int, dtype: str = "float32") -> Pointer:
+    """Memory of this thread's own, for 4-byte values. It lasts from one task to the next."""
+    kernel = _kernel()
+    start = kernel.scratch_values
+    kernel.scratch_values += round_up(count, _ALIGNMENT)
+    if 4 * kernel.scratch_values > runtime.SCRATCH_BYTES:
+        raise MemoryError(f"A kernel asked for {4 * kernel.scratch_values} bytes of scratch.")
+    return (Pointer("%scratch", "float32") + start).viewed_as(dtype)
+
+
+def shared(count: int) -> Pointer:
+    """Floats that all threads see, to carry results from one loop of tasks to a later one."""
+    kernel = _kernel()
+    start = kernel.shared_values
+    kernel.shared_values += round_up(count, _ALIGNMENT)
+    return kernel.shared + start
+
+
+def table(values: Sequence[int]) -> Pointer:
+    """Integers for the kernel to look up."""
+    kernel = _kernel()
+    kernel.tables.append((len(kernel.sizes), values))
+    return Pointer("%sizes", "int64") + Index(kernel.integer(0))
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A traced kernel, with all that a call to it needs."""
+
+    handler: Module
+    sizes: np.ndarray
+    #: The named results, and then the memory that the threads share.
+    results: tuple[jax.ShapeDtypeStruct, ...]
+
+
+def trace(
+    name: str, body: Callable[[Buffers], None], operands: dict[str, Any], results: dict[str, Any]
+) -> Launch:
+    """Trace `body` for buffers with the shapes and dtypes of `operands` and `results`."""
+    kernel, arrays = _Kernel(), [*operands.values(), *results.values()]
+    with tracing(kernel):
+        addresses = Pointer("%buffers", "int64")
+        dtypes = [array.dtype.name for array in arrays] + ["float32"]
+        *pointers, kernel.shared = (
+            (addresses + Index(str(number))).read_pointer(dtype)
+            for number, dtype in enumerate(dtypes)
+        )
+        body(dict(zip([*operands, *results], pointers, strict=True)))
+    module = kernel.finish(name, ["ptr %buffers", "ptr %sizes", "ptr %counters", "ptr %scratch"])
+    for slot, values in kernel.tables:
+        kernel.sizes[slot] = len(kernel.sizes)
+        kernel.sizes += values
+
+    outputs = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results.values()]
+    outputs.append(jax.ShapeDtypeStruct((max(1, kernel.shared_values),), np.float32))
+    byte_counts = [math.prod(a.shape) * a.dtype.itemsize for a in (*operands.values(), *outputs)]
+    head = runtime.table_head(outputs[0].ndim, kernel.most_tasks, byte_counts)
+    sizes = np.array(head + kernel.sizes, np.int64)
+    return Launch(runtime.entry_point(name, module), sizes, tuple(outputs))
+
+
+def launch(
+    name: str, body: Callable[[Buffers], None], operands: dict[str, Array], results: dict[str, Any]
+) -> dict[str, Array]:
+    """Run `body` on XLA's threads. It must write every value of `results`, given as shapes."""
+    traced = trace(name, body, operands, results)
+    machine.register(traced.handler)
+    call = jax.ffi.ffi_call(traced.handler.name, traced.results, vmap_method="expand_dims")
+    *arrays, _ = call(*operands.values(), sizes=traced.sizes)
+    return dict(zip(results, arrays, strict=True))
+
+
+def _kernel() -> _Kernel:
+    function = current()
+    assert isinstance(function, _Kernel), "Only a kernel can ask for this, not a routine."
+    return function
