@@ -1,12 +1,17 @@
 """The dtypes that arithmetic is done in."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 
+def wide_dtype(dtype: np.dtype) -> np.dtype:
+    """`dtype` or, if that is narrower, float32, which sums and statistics need."""
+    return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
+
+
 def widen(x: Array) -> Array:
-    """`x` in at least float32, which sums and statistics need."""
-    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
+    return x.astype(wide_dtype(x.dtype)) if x.dtype.itemsize < 4 else x
 
 
 def as_float(x: Array) -> Array:

@@ -1,0 +1,169 @@
+"""Sums over a whole batch, taken in parts.
+
+Each task sums its own part, and the parts are then added in a fixed order. So the result does not
+depend on how many threads there are, or on which took what.
+"""
+
+from collections.abc import Callable, Iterator
+
+from jaxcnn.kernels.compiler import (
+    Index,
+    Mask,
+    Pointer,
+    Size,
+    Variable,
+    Vector,
+    as_vector,
+    ceil_div,
+    first_lanes,
+    lanes,
+    loop,
+    minimum,
+    round_up,
+    routine,
+    shared,
+    tasks,
+    vector,
+    vectors_in,
+    when,
+    where,
+)
+
+# Terms are added in runs of this many, and then the runs, which keeps rounding small.
+_RUN = 64
+_VALUES_IN_A_TASK = 4096
+
+
+class Partials:
+    """For each part, some rows of one value per channel."""
+
+    def __init__(self, parts: int, rows: int, channels: int) -> None:
+        self.parts, self.channels = parts, channels
+        self.pitch = round_up(channels, lanes())
+        self.step = rows * self.pitch
+        self._rows, self._start = rows, shared(parts * self.step)
+
+    def rows(self, part: Size, channel: Size) -> tuple[Pointer, ...]:
+        first = self._start + (part * self.step + channel)
+        return tuple(first + row * self.pitch for row in range(self._rows))
+
+    def add_up_into(self, *totals: Pointer) -> None:
+        """Share out the work of summing each row over the parts."""
+        for channel, width in self.channel_tasks():
+            for total, row in zip(totals, self.rows(0, channel), strict=True):
+                add_up(total + channel, row, self.parts, self.step, width)
+
+    def channel_tasks(self, group_size: int = 1) -> Iterator[tuple[Index, Index]]:
+        """A shared loop over runs of whole groups of channels: the first of each, and how many."""
+        most = round_up(ceil_div(_VALUES_IN_A_TASK, self.parts), 4 * lanes())
+        most = round_up(most, group_size)
+        for task in tasks(ceil_div(self.channels, most)):
+            yield task * most, minimum(most, self.channels - task * most)
+
+
+class Moments:
+    """Each channel's mean and variance. A part sums around its first pixel, for precision."""
+
+    def __init__(self, parts: int, channels: int) -> None:
+        self.partials = Partials(parts, 3, channels)
+        self._counts = shared(parts).viewed_as("int32")
+
+    def begin(self, part: Index, pixels: Size, channel: Size) -> tuple[Pointer, ...]:
+        """A part's rows: its pivot, and the sums of the offsets from it and of their squares."""
+        (self._counts + part).write(pixels)
+        return self.partials.rows(part, channel)
+
+    def finish(self, mean: Pointer, var: Pointer, pixels: int, group_size: int = 1) -> None:
+        partials = self.partials
+        for channel, width in partials.channel_tasks(group_size):
+            rows, results = partials.rows(0, channel), (mean + channel, var + channel)
+            _merge(*results, rows, self._counts, partials.parts, partials.step, pixels, width)
+            if group_size > 1:
+                _merge_groups(*results, width, group_size)
+
+
+def masked_vectors(width: Index) -> Iterator[tuple[Index, Mask]]:
+    """A loop over a short row. Masking every vector halves the code."""
+    for start in loop(width, step=lanes()):
+        yield start, first_lanes(width - start)
+
+
+def sum_of(count: Index, term: Callable[[Index], Vector]) -> Vector:
+    total = Variable(vector(0))
+    for first in loop(count, step=_RUN):
+        run = Variable(vector(0))
+        for number in loop(minimum(count, first + _RUN), start=first):
+            run.value += term(number)
+        total.value += run.value
+    return total.value
+
+
+def group_mean(size: Index, term: Callable[[Index, Mask], Vector]) -> Vector:
+    """The mean of a group's terms, in every lane. A term must be zero outside its mask."""
+    total = Variable(vector(0))
+    for channel, mask in masked_vectors(size):
+        total.value += term(channel, mask)
+    return total.value.sum() / as_vector(size)
+
+
+def spread_over_group(row: Pointer, size: Index, value: Vector) -> None:
+    for channel, mask in masked_vectors(size):
+        (row + channel).store(value, mask)
+
+
+@routine
+def add_up(total: Pointer, row: Pointer, parts: Index, step: Index, width: Index) -> None:
+    for channel, mask in vectors_in(width, ragged=True):
+        column = row + channel
+        found = sum_of(parts, lambda part, at=column, mask=mask: (at + part * step).load(mask))  # type: ignore[misc]
+        (total + channel).store(found, mask)
+
+
+@routine
+def _merge(
+    mean: Pointer,
+    var: Pointer,
+    rows: tuple[Pointer, ...],
+    counts: Pointer,
+    parts: Index,
+    step: Index,
+    pixels: Index,
+    width: Index,
+) -> None:
+    def around(centre: Vector, channel: Index, mask: Mask, squared: bool) -> Vector:
+        """The mean offset of all pixels from `centre`, or the mean of its square."""
+
+        def term(part: Index) -> Vector:
+            count, found = (counts + part).read(), Variable(vector(0))
+            with when(count > 0):
+                pivot, offsets, squares = (
+                    (row + (part * step + channel)).load(mask) for row in rows
+                )
+                gap = pivot - centre
+                moved = offsets + as_vector(count) * gap
+                found.value = squares + gap * (offsets + moved) if squared else moved
+            return found.value
+
+        return sum_of(parts, term) / as_vector(pixels)
+
+    for channel, mask in masked_vectors(width):
+        guess = (rows[0] + channel).load(mask)
+        centre = guess + around(guess, channel, mask, squared=False)
+        (mean + channel).store(centre, mask)
+        (var + channel).store(around(centre, channel, mask, squared=True).at_least(0), mask)
+
+
+@routine
+def _merge_groups(means: Pointer, variances: Pointer, width: Index, size: Index) -> None:
+    def merge(mean: Pointer, var: Pointer) -> None:
+        centre = group_mean(size, lambda channel, mask: (mean + channel).load(mask))
+
+        def scatter(channel: Index, mask: Mask) -> Vector:
+            gap = (mean + channel).load(mask) - centre
+            return where(mask, (var + channel).load(mask) + gap * gap, 0)
+
+        spread_over_group(var, size, group_mean(size, scatter))
+        spread_over_group(mean, size, centre)
+
+    for first in loop(width, step=size):
+        merge(means + first, variances + first)

@@ -1,0 +1,237 @@
+"""Where a kernel's sums go, a box at a time: to its output, or back through its prologue."""
+
+import math
+from typing import Protocol
+
+from jaxcnn.kernels.compiler import (
+    Buffers,
+    Index,
+    Mask,
+    Pointer,
+    Vector,
+    as_vector,
+    index,
+    loop,
+    routine,
+    shared,
+    vector,
+    vectors_in,
+    when,
+)
+from jaxcnn.kernels.stream.images import Box, Image, Ints, Sizes, is_ragged, sweep
+from jaxcnn.kernels.stream.partials import (
+    Moments,
+    Partials,
+    add_up,
+    group_mean,
+    masked_vectors,
+    spread_over_group,
+)
+from jaxcnn.kernels.stream.prologue import Formula, Prologue, Settings
+from jaxcnn.kernels.stream.source import Runs, Source
+
+
+class Sink(Protocol):
+    def begin(self, parts: int) -> None:
+        """Expect the pixels in so many parts. Boxes that differ only in channels share a part."""
+
+    def write(self, values: Image, box: Box, part: Index, ragged: bool) -> None: ...
+
+    def finish(self) -> None:
+        """Do what needs every part. It must be called outside any loop of tasks."""
+
+
+class Output:
+    """Writes `y`, adding `bias` and measuring `y_mean` and `y_var` if there are such buffers."""
+
+    def __init__(self, buffers: Buffers, size: Ints, channels: int) -> None:
+        self.buffers, self.size, self.channels = buffers, size, channels
+        self.image = Image.dense(buffers["y"], size, channels)
+
+    def begin(self, parts: int) -> None:
+        self.moments = Moments(parts, self.channels) if "y_mean" in self.buffers else None
+
+    def write(self, values: Image, box: Box, part: Index, ragged: bool) -> None:
+        bias = self.buffers["bias"] + box.channel if "bias" in self.buffers else None
+        rows = (
+            self.moments.begin(part, math.prod(box.extent), box.channel) if self.moments else None
+        )
+        target = box.within(self.image)
+        _store(target, values, bias, rows, box.extent, box.width, ragged=ragged)
+
+    def finish(self) -> None:
+        if self.moments:
+            self.moments.finish(self.buffers["y_mean"], self.buffers["y_var"], math.prod(self.size))
+
+
+def measure(buffers: Buffers, pixels: int, channels: int, group_size: int) -> None:
+    """Write the moments of `x` as `y_mean` and `y_var`."""
+    runs = Runs(pixels, channels)
+    moments, x = Moments(runs.count, channels), Image.dense(buffers["x"], (1, 1, 1, 1), channels)
+    for run, box in runs.tasks():
+        rows = moments.begin(run, box.extent[-1], 0)
+        _store(None, box.within(x), None, rows, box.extent, channels, ragged=is_ragged(channels))
+    moments.finish(buffers["y_mean"], buffers["y_var"], pixels, group_size)
+
+
+class InputGradient:
+    """Takes the gradient of a prologue's result, and writes `d_x` and those of its other operands.
+
+    A batch norm's gradient depends on sums over all pixels. They are taken on the way, and a second
+    pass then finishes `d_x`.
+    """
+
+    def __init__(self, buffers: Buffers, source: Source) -> None:
+        self.buffers, self.source, self.prologue = buffers, source, source.prologue
+        self.d_x = Image(buffers["d_x"], source.image.steps)
+        self.d_skip = Image(buffers["d_skip"], source.image.steps) if source.skip else None
+
+    def begin(self, parts: int) -> None:
+        self.sums = Partials(parts, 2, self.source.channels) if self.prologue.norm else None
+
+    def write(self, values: Image, box: Box, part: Index, ragged: bool) -> None:
+        waits = self.prologue.norm == "batch" and self.d_skip is not None
+        _backward(
+            None if waits else box.within(self.d_x),
+            self.d_skip and box.within(self.d_skip),
+            self.sums.rows(part, box.channel) if self.sums else None,
+            values,
+            *self.source.operands(box),
+            box.extent,
+            box.width,
+            prologue=self.prologue,
+            ragged=ragged,
+        )
+
+    def finish(self) -> None:
+        if not self.sums:
+            return
+        source, buffers, sums = self.source, self.buffers, self.sums
+        pulls = shared(source.channels), shared(source.channels)
+        rows = buffers["d_shift"], buffers["d_scale"], *pulls, source.settings.gain, buffers["var"]
+        for channel, width in sums.channel_tasks(self.prologue.group_size):
+            own = [row + channel for row in rows if row is not None]
+            for total, partial in zip(own, sums.rows(0, channel), strict=False):
+                add_up(total, partial, sums.parts, sums.step, width)
+            _norm_gradients(own, buffers["epsilon"], index(math.prod(source.size)), width)
+            if self.prologue.group_size > 1:
+                for pull in own[2:4]:
+                    _average_groups(pull, width, self.prologue.group_size)
+        if self.prologue.norm == "batch":
+            for _, box in source.runs().tasks():
+                images = map(box.within, (self.d_x, self.d_skip or self.d_x, source.image))
+                ragged = is_ragged(source.channels)
+                _through_moments(
+                    tuple(images),
+                    source.settings[:2],
+                    pulls,
+                    box.extent,
+                    box.width,
+                    ragged=ragged,
+                )
+
+
+def accumulate(total: Pointer, term: Vector, mask: Mask | None) -> None:
+    total.store(total.load(mask) + term, mask)
+
+
+@routine
+def _store(
+    target: Image | None,
+    values: Image,
+    bias: Pointer | None,
+    moments: tuple[Pointer, ...] | None,
+    extent: Sizes,
+    width: Index,
+    *,
+    ragged: bool,
+) -> None:
+    def biased(value: Pointer, channel: Index, mask: Mask | None) -> Vector:
+        y = value.load(mask)
+        return y if bias is None else y + (bias + channel).load(mask)
+
+    if moments:
+        pivot, offsets, squares = moments
+        with when(index(math.prod(extent)) > 0):
+            for channel, mask in vectors_in(width, ragged):
+                (pivot + channel).store(biased(values.data + channel, channel, mask), mask)
+                (offsets + channel).store(vector(0), mask)
+                (squares + channel).store(vector(0), mask)
+    for (to, value), channel, mask in sweep((target, values), extent, width, ragged):
+        y = biased(value, channel, mask)
+        if to is not None:
+            to.store(y, mask)
+        if moments:
+            offset = y - (pivot + channel).load(mask)
+            accumulate(offsets + channel, offset, mask)
+            accumulate(squares + channel, offset * offset, mask)
+
+
+@routine
+def _backward(
+    d_x: Image | None,
+    d_skip: Image | None,
+    sums: tuple[Pointer, ...] | None,
+    gradient: Image,
+    x: Image,
+    skip: Image | None,
+    settings: Settings,
+    extent: Sizes,
+    width: Index,
+    *,
+    prologue: Prologue,
+    ragged: bool,
+) -> None:
+    formula = Formula(prologue, settings)
+    for row in sums or ():
+        for channel, mask in vectors_in(width, ragged):
+            (row + channel).store(vector(0), mask)
+    images = d_x, d_skip, gradient, x, skip
+    for (to_x, to_skip, given, value, added), channel, mask in sweep(images, extent, width, ragged):
+        g = formula.backward(given.load(mask), value, added, channel, mask)
+        if sums:
+            accumulate(sums[0] + channel, g, mask)
+            accumulate(sums[1] + channel, g * formula.centred(value, channel, mask), mask)
+        if to_skip is not None:
+            to_skip.store(g, mask)
+        if to_x is not None:
+            to_x.store(
+                g * formula.row("gain", channel, mask) if prologue.norm == "given" else g, mask
+            )
+
+
+@routine
+def _norm_gradients(rows: list[Pointer], epsilon: Pointer, pixels: Index, width: Index) -> None:
+    """Scale `d_scale`, and find what the gradients of the mean and variance take from `d_x`."""
+    for channel, mask in masked_vectors(width):
+        d_shift, d_scale, mean_pull, var_pull, gain, var = (row + channel for row in rows)
+        inverse = 1 / (var.load(mask) + epsilon.broadcast()).sqrt()
+        scaled, share = d_scale.load(mask) * inverse, gain.load(mask) / as_vector(pixels)
+        d_scale.store(scaled, mask)
+        mean_pull.store(d_shift.load(mask) * share, mask)
+        var_pull.store(scaled * inverse * share, mask)
+
+
+@routine
+def _average_groups(row: Pointer, width: Index, size: Index) -> None:
+    def average(group: Pointer) -> None:
+        mean = group_mean(size, lambda channel, mask: (group + channel).load(mask))
+        spread_over_group(group, size, mean)
+
+    for first in loop(width, step=size):
+        average(row + first)
+
+
+@routine
+def _through_moments(
+    images: tuple[Image, ...],
+    norm: tuple,
+    pulls: tuple[Pointer, ...],
+    extent: Sizes,
+    width: Index,
+    *,
+    ragged: bool,
+) -> None:
+    for (d_x, gradient, x), channel, mask in sweep(images, extent, width, ragged):
+        mean, gain, mean_pull, var_pull = ((row + channel).load(mask) for row in (*norm, *pulls))
+        d_x.store(gradient.load(mask) * gain - mean_pull - (x.load(mask) - mean) * var_pull, mask)
