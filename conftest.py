@@ -8,11 +8,14 @@ import optax
 import pytest
 
 import jaxcnn as jc
+from jaxcnn.training import compiled
 
 # Four CPU devices for the tests that ask for them; the rest get one.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_device", jax.devices()[0])
-jax.config.update("jax_default_matmul_precision", "highest")
+# Accelerators round their products by default. On a CPU this would switch off Winograd's method.
+if jax.default_backend() != "cpu":
+    jax.config.update("jax_default_matmul_precision", "highest")
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -36,3 +39,4 @@ def _free_programs():
     """Each compiled program holds memory maps, and a process may have only so many."""
     yield
     jax.clear_caches()
+    compiled.clear()

@@ -1,9 +1,8 @@
-"""Check the CPU's choice of convolution algorithm on random layer shapes.
+"""Time convolutions of random shapes against plain `lax`.
 
     python -m benchmarks.conv_rule --shapes 100 --seed 1
 
-For each direction it reports how often, and by how much, jaxcnn's choice loses to plain `lax`.
-`--candidates` also times every other algorithm that applies, which is the data to fit the rule on.
+For each direction it reports how often, and by how much, jaxcnn loses.
 """
 
 import argparse
@@ -17,9 +16,9 @@ import jax
 import numpy as np
 
 from benchmarks.timing import alternate
-from jaxcnn.kernels.conv import cpu, patches, rule, winograd, xla
+from jaxcnn.core.geometry import Geometry
+from jaxcnn.kernels.conv import cpu, xla
 from jaxcnn.kernels.conv.problem import Convolution, Direction
-from jaxcnn.layers.geometry import Geometry
 
 
 def random_layer(rng: np.random.Generator) -> tuple[Convolution, int]:
@@ -52,7 +51,7 @@ def random_layer(rng: np.random.Generator) -> tuple[Convolution, int]:
             return conv, batch
 
 
-def measure(conv: Convolution, batch: int, candidates: bool) -> dict[str, dict[str, float]]:
+def measure(conv: Convolution, batch: int) -> dict[str, dict[str, float]]:
     rng = np.random.default_rng(0)
     y, x, w = (
         jax.device_put(rng.standard_normal(conv.result_shape(direction, batch), np.float32))
@@ -61,21 +60,15 @@ def measure(conv: Convolution, batch: int, candidates: bool) -> dict[str, dict[s
     operands = {Direction.OUTPUT: (x, w), Direction.INPUT: (y, w), Direction.KERNEL: (x, y)}
     seconds = {}
     for direction, name in zip(Direction, ("output", "input_grad", "kernel_grad"), strict=True):
-        algorithms = {
-            "jaxcnn": functools.partial(cpu.convolve, direction=direction),
-            "lax": xla.ALGORITHMS[direction],
-        }
-        if candidates and conv.groups == 1:
-            algorithms["patches"] = getattr(patches, name)
-            if rule.winograd_applies(conv) and direction is not Direction.INPUT:
-                algorithms["winograd"] = getattr(winograd, name)
         calls = {
             label: functools.partial(
-                jax.jit(functools.partial(fn, conv=conv)), *operands[direction]
+                jax.jit(functools.partial(solve, direction=direction, conv=conv)),
+                *operands[direction],
             )
-            for label, fn in algorithms.items()
+            for label, solve in {"jaxcnn": cpu.solve, "lax": xla.solve}.items()
         }
         seconds[name] = alternate(calls, rounds=5)
+    seconds["all three"] = {label: sum(row[label] for row in seconds.values()) for label in calls}
     return seconds
 
 
@@ -83,7 +76,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", type=int, default=100)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--candidates", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("out/conv_rule.jsonl"))
     args = parser.parse_args()
 
@@ -93,7 +85,7 @@ def main() -> None:
     with args.out.open("w") as log:
         for _ in range(args.shapes):
             conv, batch = random_layer(rng)
-            rows.append(measure(conv, batch, args.candidates))
+            rows.append(measure(conv, batch))
             print(
                 json.dumps({"conv": repr(conv), "batch": batch, **rows[-1]}), file=log, flush=True
             )
@@ -101,7 +93,9 @@ def main() -> None:
 
     print("| Direction | Speed against lax | Over 10% slower | Worst |\n|---|---|---|---|")
     for name in rows[0]:
-        ratios = [row[name]["lax"] / row[name]["jaxcnn"] for row in rows]
+        # Below 0.2 ms, the call itself is much of the time.
+        timed = [row[name] for row in rows if max(row[name].values()) >= 2e-4]
+        ratios = [seconds["lax"] / seconds["jaxcnn"] for seconds in timed]
         losses = sum(ratio < 1 / 1.1 for ratio in ratios)
         mean = statistics.geometric_mean(ratios)
         print(f"| {name} | {mean:.2f}× | {losses} of {len(ratios)} | {min(ratios):.2f}× |")

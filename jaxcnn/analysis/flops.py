@@ -1,10 +1,13 @@
 """Counting the arithmetic in a traced function."""
 
+import functools
 import math
 from typing import Any
 
+import jax
 from jax.extend.core import jaxprs_in_params
 
+from jaxcnn.kernels import paired
 from jaxcnn.kernels.conv import conv_p
 
 
@@ -18,6 +21,9 @@ def _equation_flops(equation: Any) -> int:
     if equation.primitive is conv_p:
         conv, shape = params["conv"], equation.invars[0].aval.shape
         return 2 * math.prod(shape[: -conv.window.rank - 1]) * conv.multiplications
+    if equation.primitive is paired.paired_p:
+        plain = jax.make_jaxpr(functools.partial(paired.plainly, **params))
+        return count_flops(plain(*(operand.aval for operand in equation.invars)))
     if name == "dot_general":
         (contracted, _), _ = params["dimension_numbers"]
         depth = math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)

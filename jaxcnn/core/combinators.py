@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxcnn.core import ops
 from jaxcnn.core.container import Call, container, name_children
+from jaxcnn.core.deferred import Deferred, finish
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer
 from jaxcnn.core.ops import Merge
@@ -57,31 +58,36 @@ def parallel(*branches: Layer, merge: Merge = "concat", **named: Layer) -> Layer
         raise LayerError("needs at least one branch.", "parallel")
 
     def wire(children: Mapping[str, Layer], call: Call, x: PyTree) -> PyTree:
-        return _MERGES[merge]({name: call(name, x) for name in children})
+        x = finish(x)
+        outputs = {name: call(name, x) for name in children}
+        if merge != "sum":
+            outputs = {name: finish(y) for name, y in outputs.items()}
+        return _MERGES[merge](outputs)
 
     return container("parallel", ops.Parallel(merge), children, wire, merge=merge)
 
 
 def _chain(children: Mapping[str, Layer], call: Call, x: PyTree) -> PyTree:
-    order = list(children)
-    # ReLU commutes with max pooling, in value and gradient, and has less to do after it.
-    for i in range(len(order) - 1):
-        match children[order[i]].op, children[order[i + 1]].op:
-            case ops.Activation("relu"), ops.MaxPool():
-                order[i], order[i + 1] = order[i + 1], order[i]
-    for name in order:
+    for name in children:
         x = call(name, x)
     return x
 
 
 def _add_shortcut(children: Mapping[str, Layer], call: Call, x: PyTree) -> PyTree:
+    x = finish(x)
     y, skip = call("body", x), call("shortcut", x) if "shortcut" in children else x
     if describe(y) != describe(skip):
         raise LayerError(
             f"cannot add the body's {describe(y)} to the shortcut's {describe(skip)}. Give it a "
             f"shortcut of the body's shape, such as shortcut=jc.conv(features, 1, stride=stride)."
         )
-    return _combine(functools.partial(jax.tree.map, jnp.add), y, skip)
+    return _add(y, skip)
+
+
+def _add(y: PyTree, other: PyTree) -> PyTree:
+    if isinstance(y, Deferred):
+        return y.plus(finish(other))
+    return _combine(functools.partial(jax.tree.map, jnp.add), y, finish(other))
 
 
 def _concat(outputs: dict[str, PyTree]) -> PyTree:
@@ -93,7 +99,7 @@ def _concat(outputs: dict[str, PyTree]) -> PyTree:
 def _sum(outputs: dict[str, PyTree]) -> PyTree:
     if len(set(_shapes(outputs))) > 1:
         raise LayerError(f"needs branches of one shape to sum, but got {describe(outputs)}.")
-    return _combine(lambda *arrays: functools.reduce(jnp.add, arrays), *outputs.values())
+    return functools.reduce(_add, outputs.values())
 
 
 def _product(outputs: dict[str, PyTree]) -> PyTree:

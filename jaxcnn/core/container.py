@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxcnn.core import ops
 from jaxcnn.core.contract import require_only
+from jaxcnn.core.deferred import defer, finish, like
 from jaxcnn.core.errors import LayerError, inside
 from jaxcnn.core.fingerprint import fingerprint
 from jaxcnn.core.layer import Layer, Params, State, as_layer, output_shape
@@ -15,7 +16,8 @@ from jaxcnn.core.mode import Mode, fold
 from jaxcnn.core.printing import format_value
 from jaxcnn.core.shapes import PyTree
 
-#: `call(name, x)` gives that child's output.
+#: `call(name, x)` gives that child's output. It, and a container's input, may be deferred: a wiring
+#: must `finish` such a value before it computes with it, or gives it to a second child.
 Call = Callable[[str, PyTree], PyTree]
 #: Routes a container's input through its children, by `call`.
 Wiring = Callable[[Mapping[str, Layer], Call, PyTree], PyTree]
@@ -56,16 +58,17 @@ def container(
         updated: State = {}
 
         def call(name: str, x: PyTree) -> PyTree:
+            given = defer(x) if children[name].fuses else finish(x)
             with inside(name):
                 y, updated[name] = children[name].apply(
-                    params.get(name, {}), state.get(name, {}), x, mode.fold(name)
+                    params.get(name, {}), state.get(name, {}), given, mode.fold(name)
                 )
             return y
 
         y = wire(children, call, x)
         require_only("params", params, children)
         require_only("state", state, children)
-        return y, _without_empty(updated)
+        return like(x, y), _without_empty(updated)
 
     inner = {name: child.fingerprint for name, child in children.items()}
     return Layer(
@@ -76,6 +79,7 @@ def container(
         children,
         rebuild=lambda others: container(kind, op, others, wire, **settings),
         op=op,
+        fuses=True,
         fingerprint=fingerprint(type(op), tuple(settings.items()), inner=inner),
         arguments=lambda: _arguments(children, settings),
     )

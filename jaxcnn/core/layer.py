@@ -67,6 +67,8 @@ class Layer:
     weight_shapes: Mapping[str, Sketch] | None = None
     #: For a layer that `with_weights` made: the same layer, drawing new ones.
     without_weights: "Layer | None" = None
+    #: Whether `apply` also takes the values of `core/deferred.py`.
+    fuses: bool | None = None
     #: Equal for layers that compute the same, so a program compiled for one serves the other.
     #: `None` if that may depend on anything else: a user's function, a list, a traced value.
     fingerprint: str | None = None
@@ -127,6 +129,7 @@ _CLAIMS = (
     "op",
     "weight_shapes",
     "without_weights",
+    "fuses",
     "fingerprint",
 )
 

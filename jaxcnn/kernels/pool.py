@@ -1,142 +1,237 @@
-"""Max and sum pooling.
+"""Max and average pooling, and their gradients.
 
-XLA's CPU gradient of a max pool is a serial select-and-scatter. The CPU path here takes the
-maximum of one shifted view per tap, remembers the first winner in a byte, and routes derivatives
-by comparing with that byte: elementwise work that XLA fuses and vectorises. Windows that overlap
-are pooled one axis at a time, which needs the sum of the sides in taps rather than their product.
+On a CPU, a task keeps a box of results in scratch memory and goes over it once for each tap, so no
+window is too large. A max pool saves each winner's tap, mostly in a byte, for its gradient.
 """
 
-import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcnn.kernels.compiler import (
+    Buffers,
+    Index,
+    Size,
+    as_vector,
+    ceil_div,
+    index,
+    lanes,
+    loop,
+    maximum,
+    minimum,
+    routine,
+    tasks,
+    unravel,
+    when,
+    where,
+)
 from jaxcnn.kernels.dtypes import widen
+from jaxcnn.kernels.stream.images import (
+    Box,
+    Image,
+    Ints,
+    Sizes,
+    box_counts,
+    copy,
+    even_part,
+    fill,
+    fit_box,
+    four_axes,
+    is_ragged,
+    pitch_for,
+    sweep,
+)
+from jaxcnn.kernels.stream.prologue import Formula, Prologue, Settings
+from jaxcnn.kernels.stream.sinks import Sink, accumulate
+from jaxcnn.kernels.stream.source import Source, clip
 from jaxcnn.kernels.window import Window
 
-Pool = Callable[[Array, Window], Array]
-
-# Each tap is an operation to compile, and the winner must fit in int8.
-_MOST_TAPS = 64
+_VALUES_IN_A_BOX = 4096
+_FEWEST_PIXELS, _MOST_CHANNELS = 32, 256
 
 
-def max_pool(x: Array, window: Window) -> Array:
-    """The maximum of each window of `(N, *input_size, C)`. The first of a tie gets the gradient."""
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        return xla_max_pool(x, window)
-    return _by_platform(_max_of_views, xla_max_pool, x, window)
+@dataclass(frozen=True)
+class Pool:
+    """Padding never wins a maximum, and the first of a tie does. In a mean it counts as zeros."""
+
+    window: Window
+    reduction: Literal["max", "mean"]
+
+    def plain(self, x: Array) -> Array:
+        if self.reduction == "mean":
+            return self._reduce(widen(x), 0, lax.add) / self.window.taps
+        lowest = -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
+        return self._reduce(x, lowest, lax.max)
+
+    def _reduce(self, x: Array, start: float, combine: Any) -> Array:
+        window = self.window
+        geometry = (1, *window.size, 1), (1, *window.stride, 1), ((0, 0), *window.padding, (0, 0))
+        return lax.reduce_window(x, np.array(start, x.dtype), combine, *geometry)
+
+    def saved(self, y: jax.ShapeDtypeStruct) -> dict[str, jax.ShapeDtypeStruct]:
+        dtype = np.uint8 if self.window.taps <= 256 else np.float32
+        return {"winners": jax.ShapeDtypeStruct(y.shape, dtype)} if self.reduction == "max" else {}
+
+    def forward(self, source: Source, sink: Sink, buffers: Buffers) -> None:
+        size = four_axes((source.size[0], *self.window.output_size))
+        boxes = _Boxes(size, source.channels, sink)
+        results, taps = boxes.new_image(), boxes.new_image() if "winners" in buffers else None
+        for part, box in boxes.tasks():
+            width, start = box.width, -math.inf if self.reduction == "max" else 0
+            fill(results, box.extent, width, ragged=False, value=start)
+            if taps:
+                fill(taps, box.extent, width, ragged=False)
+            for tap, outputs, inputs in self._links(box, size, source.size, outputs_in_box=True):
+                _take(
+                    results.moved(outputs.corner),
+                    taps and taps.moved(outputs.corner),
+                    *source.operands(inputs)[::2],
+                    inputs.extent,
+                    width,
+                    tap if self.reduction == "max" else self.window.taps,
+                    prologue=source.prologue,
+                    reduction=self.reduction,
+                    ragged=boxes.ragged,
+                )
+            sink.write(results, box, part, boxes.ragged)
+            if taps:
+                winners = box.within(Image.dense(buffers["winners"], size, source.channels))
+                copy(winners, taps, box.extent, width, ragged=boxes.ragged)
+        sink.finish()
+
+    def backward(self, source: Source, sink: Sink, buffers: Buffers) -> None:
+        size, channels = four_axes((source.size[0], *self.window.output_size)), source.channels
+        gradient = Image.dense(buffers["d_y"], size, channels)
+        winners = Image.dense(buffers["winners"], size, channels) if "winners" in buffers else None
+        boxes = _Boxes(source.size, channels, sink)
+        sums = boxes.new_image()
+        for part, box in boxes.tasks():
+            fill(sums, box.extent, box.width, ragged=False)
+            for tap, outputs, inputs in self._links(box, size, source.size, outputs_in_box=False):
+                _give(
+                    sums.moved(inputs.corner).every(inputs.strides),
+                    outputs.within(gradient),
+                    winners and outputs.within(winners),
+                    outputs.extent,
+                    box.width,
+                    tap if winners else self.window.taps,
+                    ragged=boxes.ragged,
+                )
+            sink.write(sums, box, part, boxes.ragged)
+        sink.finish()
+
+    def _links(
+        self, box: Box, output_size: Ints, input_size: Ints, *, outputs_in_box: bool
+    ) -> Iterator[tuple[Index, Box, Box]]:
+        """A loop over the taps, with the outputs and the inputs that each joins.
+
+        One side is held to `box`, and its corner is counted from there.
+        """
+        window = self.window
+        sizes, strides = four_axes((1, *window.size)), four_axes((1, *window.stride))
+        lows = (0,) * (4 - window.rank) + tuple(low for low, _ in window.padding)
+
+        def along(axis: int) -> Iterator[tuple[Index, list[tuple[Size, Size, Size]]]]:
+            corner, extent, stride = box.corner[axis], box.extent[axis], strides[axis]
+            if outputs_in_box:
+                offset, count, length = corner * stride - lows[axis], extent, input_size[axis]
+            else:
+                offset, count, length = 0 - corner - lows[axis], output_size[axis], extent  # type: ignore[assignment]
+            first_tap = maximum(0, 0 - offset - (count - 1) * stride)
+            for tap in loop(minimum(sizes[axis], length - offset), start=first_tap):
+                start, stop = clip(offset + tap, count, stride, length)
+                with when(start < stop):
+                    link = start, offset + tap + start * stride, stop - start
+                    for inner_tap, links in along(axis + 1) if axis < 3 else [(index(0), [])]:
+                        yield tap * math.prod(sizes[axis + 1 :]) + inner_tap, [link, *links]
+
+        for tap, links in along(0):
+            outputs, inputs, extent = zip(*links, strict=True)
+            yield (
+                tap,
+                box._replace(corner=outputs, extent=extent),
+                Box(inputs, extent, *box[2:4], strides),
+            )
 
 
-def sum_pool(x: Array, window: Window) -> Array:
-    """The sum of each window of `(N, *input_size, C)`, in at least float32."""
-    return _by_platform(_sum_windows, xla_sum_pool, widen(x), window)
+class _Boxes:
+    """An image cut into boxes that fit in the nearest cache, on their way to a sink."""
+
+    def __init__(self, size: Ints, channels: int, sink: Sink) -> None:
+        self.size, self.channels = size, channels
+        self.width = even_part(channels, _MOST_CHANNELS, lanes())
+        self.box = fit_box(size, max(_FEWEST_PIXELS, _VALUES_IN_A_BOX // self.width))
+        self.counts, self.ragged = box_counts(size, self.box), is_ragged(channels)
+        sink.begin(math.prod(self.counts))
+
+    def new_image(self) -> Image:
+        return Image.in_scratch(self.box, pitch_for(self.width))
+
+    def tasks(self) -> Iterator[tuple[Index, Box]]:
+        runs = ceil_div(self.channels, self.width)
+        for task in tasks(math.prod(self.counts) * runs):
+            *places, run = unravel(task, (*self.counts, runs))
+            corner = tuple(place * most for place, most in zip(places, self.box, strict=True))
+            axes = zip(self.box, self.size, corner, strict=True)
+            extent = tuple(minimum(most, length - first) for most, length, first in axes)
+            channel = run * self.width
+            yield (
+                task // runs,
+                Box(corner, extent, channel, minimum(self.width, self.channels - channel)),
+            )
 
 
-def xla_max_pool(x: Array, window: Window) -> Array:
-    lowest = -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
-    return _reduce_window(x, lowest, lax.max, window)
+@routine
+def _take(
+    results: Image,
+    taps: Image | None,
+    x: Image,
+    settings: Settings,
+    extent: Sizes,
+    width: Index,
+    number: Index,
+    *,
+    prologue: Prologue,
+    reduction: str,
+    ragged: bool,
+) -> None:
+    """Take in one tap. `number` is the tap's for a maximum, and how many there are for a mean."""
+    formula, label = Formula(prologue, settings), as_vector(number)
+    share = 1 / label
+    for (result, tap, at), channel, mask in sweep((results, taps, x), extent, width, ragged):
+        value, so_far = formula.forward(at, None, channel, mask), result.load()
+        if reduction == "mean":
+            result.store(so_far + value * share)
+        else:
+            wins = (value > so_far) | value.is_nan()
+            result.store(where(wins, value, so_far))
+            if tap is not None:
+                tap.store(where(wins, label, tap.load()))
 
 
-def xla_sum_pool(x: Array, window: Window) -> Array:
-    return _reduce_window(x, 0, lax.add, window)
-
-
-def _reduce_window(x: Array, identity: float, combine: Callable, window: Window) -> Array:
-    size, stride, padding = (1, *window.size, 1), (1, *window.stride, 1), window.padding
-    start = np.array(identity, x.dtype)
-    return lax.reduce_window(x, start, combine, size, stride, ((0, 0), *padding, (0, 0)))
-
-
-def _by_platform(fast: Pool, plain: Pool, x: Array, window: Window) -> Array:
-    passes = [window] if _tiles(window) and window.taps <= _MOST_TAPS else list(_per_axis(window))
-    if any(one.taps > _MOST_TAPS for one in passes):
-        return plain(x, window)
-    return lax.platform_dependent(
-        x, cpu=lambda x: functools.reduce(fast, passes, x), default=lambda x: plain(x, window)
-    )
-
-
-def _tiles(window: Window) -> bool:
-    return window.size == window.stride
-
-
-def _per_axis(window: Window) -> Iterator[Window]:
-    """One-axis windows that add up to `window`; last axis first, so ties fall in row order."""
-    input_size = window.input_size
-    for axis in reversed(range(window.rank)):
-        size, stride, padding = [1] * window.rank, [1] * window.rank, [(0, 0)] * window.rank
-        size[axis], stride[axis] = window.size[axis], window.stride[axis]
-        padding[axis] = window.padding[axis]
-        one = Window(input_size, tuple(size), tuple(stride), window.dilation, tuple(padding))
-        input_size = one.output_size
-        yield one
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _max_of_views(x: Array, window: Window) -> Array:
-    return functools.reduce(jnp.maximum, window.views(window.pad(x, -np.inf)))
-
-
-@_max_of_views.defjvp
-def _max_of_views_jvp(
-    window: Window, primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[Array, Array]:
-    (x,), (dx,) = primals, tangents
-    y = _max_of_views(x, window)
-    # Not `view == y`: XLA may compute `x` anew for each, and round it differently.
-    best, *others = window.views(window.pad(x, -np.inf))
-    winner = jnp.zeros_like(y, jnp.int8)
-    for tap, view in enumerate(others, start=1):
-        winner, best = jnp.where(view > best, np.int8(tap), winner), jnp.maximum(view, best)
-    # Without the barrier XLA would keep `x` alive, to find the winners again in the backward pass.
-    y, winner = lax.optimization_barrier((y, winner))
-    return y, _sum_windows(dx, window, winner)
-
-
-def _sum_windows(x: Array, window: Window, only_tap: Array | None = None) -> Array:
-    """Sum each window, or pick the one tap that `only_tap` names for it. Linear in `x`."""
-    padded = window.pad(x)
-    if not _tiles(window):
-        views = window.views(padded)
-        if only_tap is not None:
-            views = [jnp.where(only_tap == tap, view, 0) for tap, view in enumerate(views)]
-        return functools.reduce(jnp.add, views)
-
-    # A reshape and a sum transpose to one broadcast, where views would give a pad for each tap.
-    split = [n for pair in zip(window.output_size, window.size, strict=True) for n in pair]
-    tiles = padded.reshape(x.shape[0], *split, x.shape[-1])
-    inner = tuple(range(2, 2 * window.rank + 1, 2))
-    if only_tap is not None:
-        taps = np.arange(window.taps, dtype=np.int8).reshape(window.size)
-        outer = tuple(axis for axis in range(tiles.ndim) if axis not in inner)
-        tiles = jnp.where(jnp.expand_dims(only_tap, inner) == np.expand_dims(taps, outer), tiles, 0)
-    return tiles.sum(inner)
-
-
-@jax.custom_jvp
-def first_max(x: Array) -> Array:
-    """The maximum of `(N, positions, C)` over positions. The first of a tie gets the gradient."""
-    return x.max(1)
-
-
-@first_max.defjvp
-def _first_max_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    (x,), (dx,) = primals, tangents
-    x = lax.optimization_barrier(x)  # Computed twice, it might not equal its own maximum.
-    y = first_max(x)
-    position = jnp.arange(x.shape[1], dtype=jnp.float32)[None, :, None]
-    winner = jnp.where(x == y[:, None], position, np.inf).min(1, keepdims=True)
-    return y, jnp.where(position == winner, dx, 0).sum(1)
-
-
-def average_cells(x: Array, axis: int, cells: int) -> Array:
-    """Average `axis` into `cells` ranges of near-equal length, which overlap if they must."""
-    length = x.shape[axis]
-    if length % cells == 0:
-        split = (*x.shape[:axis], cells, length // cells, *x.shape[axis + 1 :])
-        return x.reshape(split).mean(axis + 1)
-    ranges = [(i * length // cells, -(-(i + 1) * length // cells)) for i in range(cells)]
-    return jnp.stack([lax.slice_in_dim(x, *ends, axis=axis).mean(axis) for ends in ranges], axis)
+@routine
+def _give(
+    sums: Image,
+    gradient: Image,
+    winners: Image | None,
+    extent: Sizes,
+    width: Index,
+    number: Index,
+    *,
+    ragged: bool,
+) -> None:
+    label = as_vector(number)
+    share = 1 / label
+    for (total, given, winner), _, mask in sweep((sums, gradient, winners), extent, width, ragged):
+        g = given.load(mask)
+        accumulate(
+            total,
+            g * share if winner is None else where(winner.load(mask).equals(label), g, 0),
+            None,
+        )

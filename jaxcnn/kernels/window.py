@@ -1,6 +1,5 @@
 """The geometry of a sliding window, shared by convolution and pooling of every rank."""
 
-import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -43,10 +42,6 @@ class Window:
         axes = zip(self.padded_size, self.span, self.stride, strict=True)
         return tuple((n - span) // stride + 1 for n, span, stride in axes)
 
-    @property
-    def is_strided(self) -> bool:
-        return max(self.stride) > 1
-
     def covering(self, output_size: Ints) -> "Window":
         """This window with the high padding that gives exactly `output_size`; it may crop."""
         axes = zip(output_size, self.stride, self.span, self.input_size, self.padding, strict=True)
@@ -68,19 +63,3 @@ class Window:
         """Pad a batch `(N, *input_size, C)` up to the last value that a window reads."""
         padding = ((0, 0), *self.covering(self.output_size).padding, (0, 0))
         return lax.pad(x, jnp.asarray(value, x.dtype), [(*pair, 0) for pair in padding])
-
-    def along(self, padded: Array, axis: int, position: int) -> list[Array]:
-        """What each tap of spatial `axis` reads, where that axis is `padded`'s `position`th."""
-        stride, dilation = self.stride[axis], self.dilation[axis]
-        length = (self.output_size[axis] - 1) * stride + 1
-        return [
-            lax.slice_in_dim(padded, tap * dilation, tap * dilation + length, stride, position)
-            for tap in range(self.size[axis])
-        ]
-
-    def views(self, padded: Array) -> list[Array]:
-        """What each tap reads, in row-major order: `taps` arrays of `(N, *output_size, C)`."""
-        views = [padded]
-        for axis in range(self.rank):
-            views = list(itertools.chain(*(self.along(view, axis, 1 + axis) for view in views)))
-        return views

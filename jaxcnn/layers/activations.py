@@ -11,7 +11,7 @@ from jaxcnn.core import ops
 from jaxcnn.core.layer import Layer, Params, as_layer, factory, is_factory
 from jaxcnn.core.printing import format_value
 from jaxcnn.core.settings import require_number
-from jaxcnn.kernels.gelu import exact_gelu
+from jaxcnn.core.shapes import PyTree
 from jaxcnn.layers.base import (
     Weight,
     on_array,
@@ -22,6 +22,7 @@ from jaxcnn.layers.base import (
     weighted,
     widened,
 )
+from jaxcnn.layers.fusion import fusing, pending
 
 #: JAX's functions that are built-in layers too.
 _KNOWN_FUNCTIONS: list[tuple[Callable[[Array], Array], ops.Op]] = [
@@ -61,20 +62,25 @@ def elementwise(fn: Callable[[Array], Array], *, op: ops.Op | None = None) -> La
 @factory
 def relu() -> Layer:
     """`max(x, 0)`."""
-    return on_array(jax.nn.relu, op=ops.Activation("relu"))
+
+    def rectify(x: Array) -> PyTree:
+        is_floats = jnp.issubdtype(x.dtype, jnp.floating)
+        return pending(x).activation("relu", None) if is_floats else jax.nn.relu(x)
+
+    return fusing(on_array(rectify, op=ops.Activation("relu")))
 
 
 @factory
 def relu6() -> Layer:
     """`min(max(x, 0), 6)`."""
-    return _on_floats(ops.Activation("relu6"), jax.nn.relu6)
+    return _built_in("relu6")
 
 
 @factory
 def leaky_relu(slope: ArrayLike = 0.01) -> Layer:
     """`x` where it is positive, and else `slope * x`."""
     require_number("slope", slope)
-    return _on_floats(ops.Activation("leaky_relu", slope), lambda x: jax.nn.leaky_relu(x, slope))
+    return _built_in("leaky_relu", slope)
 
 
 @factory
@@ -96,45 +102,45 @@ def prelu(slope: ArrayLike = 0.25) -> Layer:
 def elu(alpha: ArrayLike = 1.0) -> Layer:
     """`x` where it is positive, and else `alpha * (exp(x) - 1)`."""
     require_number("alpha", alpha)
-    return _on_floats(ops.Activation("elu", alpha), lambda x: jax.nn.elu(x, alpha))
+    return _built_in("elu", alpha)
 
 
 @factory
 def gelu(*, approximate: bool = False) -> Layer:
     """`x` times the normal distribution function of `x`; `approximate` takes the tanh form."""
     if approximate:
-        return _on_floats(ops.Activation("gelu_tanh"), jax.nn.gelu)
-    return _on_floats(ops.Activation("gelu"), exact_gelu)
+        return _built_in("gelu_tanh")
+    return _built_in("gelu")
 
 
 @factory
 def silu() -> Layer:
     """`x * sigmoid(x)`, also called swish."""
-    return _on_floats(ops.Activation("silu"), jax.nn.silu)
+    return _built_in("silu")
 
 
 @factory
 def hard_silu() -> Layer:
     """`x * hard_sigmoid(x)`, also called hard swish."""
-    return _on_floats(ops.Activation("hard_silu"), jax.nn.hard_silu)
+    return _built_in("hard_silu")
 
 
 @factory
 def sigmoid() -> Layer:
     """`1 / (1 + exp(-x))`."""
-    return _on_floats(ops.Activation("sigmoid"), jax.nn.sigmoid)
+    return _built_in("sigmoid")
 
 
 @factory
 def hard_sigmoid() -> Layer:
     """`relu6(x + 3) / 6`."""
-    return _on_floats(ops.Activation("hard_sigmoid"), jax.nn.hard_sigmoid)
+    return _built_in("hard_sigmoid")
 
 
 @factory
 def tanh() -> Layer:
     """The hyperbolic tangent."""
-    return _on_floats(ops.Activation("tanh"), jnp.tanh)
+    return _built_in("tanh")
 
 
 @factory
@@ -163,17 +169,22 @@ def threshold_relu(threshold: ArrayLike | None = None) -> Layer:
     """
     if threshold is not None:
         require_number("threshold", threshold)
+        return _built_in("threshold_relu", threshold)
 
     def cut(x: Array) -> Array:
-        level = threshold
-        if level is None:
-            require_rank(x.shape, 2, "(batch, ...)")
-            axes = tuple(range(1, x.ndim - 1)) or (1,)
-            level = (x.min(axes, keepdims=True) + x.max(axes, keepdims=True)) / 2
-        return jnp.where(x < level, 0, x)
+        require_rank(x.shape, 2, "(batch, ...)")
+        axes = tuple(range(1, x.ndim - 1)) or (1,)
+        midpoint = (x.min(axes, keepdims=True) + x.max(axes, keepdims=True)) / 2
+        return jnp.where(x < midpoint, 0, x)
 
-    op = ops.Global() if threshold is None else ops.Activation("threshold_relu", threshold)
-    return _on_floats(op, cut)
+    return _on_floats(ops.Global(), cut)
+
+
+def _built_in(name: str, parameter: ArrayLike | None = None) -> Layer:
+    def activate(x: Array) -> PyTree:
+        return pending(require_float(x)).activation(name, parameter)
+
+    return fusing(on_array(activate, op=ops.Activation(name, parameter)))
 
 
 def _on_floats(op: ops.Op, fn: Callable[[Array], Array]) -> Layer:

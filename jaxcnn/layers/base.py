@@ -10,6 +10,7 @@ from jax import Array
 from jax.nn import initializers
 
 from jaxcnn.core.contract import WRONG_TREE, require_only
+from jaxcnn.core.deferred import Deferred, like
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer, Params, Sketch, State
 from jaxcnn.core.mode import Mode, fold
@@ -55,24 +56,24 @@ def plain(
     def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
         require_only("params", params, ())
         require_only("state", state, ())
-        return fn(x, mode), {}
+        return like(x, fn(x, mode)), {}
 
     wrapped = keep_batch_sharding(apply) if by_sample else apply
     return Layer(lambda key, x: ({}, {}), wrapped, op=op, weight_shapes={})
 
 
-def on_array(fn: Callable[[Array], Array], *, op: Op | None = None) -> Layer:
+def on_array(fn: Callable[[Array], PyTree], *, op: Op | None = None) -> Layer:
     """A plain layer that maps one array to another, the same in both modes."""
-    return plain(lambda x, mode: fn(jnp.asarray(require_array(x))), op=op, by_sample=True)
+    return plain(lambda x, mode: fn(_as_input(x)), op=op, by_sample=True)
 
 
 def random(
-    fn: Callable[[Array, Array], Array], check: Callable[[Array], object], *, op: Op | None = None
+    fn: Callable[[Array, Array], PyTree], check: Callable[[Array], object], *, op: Op | None = None
 ) -> Layer:
     """A plain layer that checks `x`, and is `fn(key, x)` in training and else the identity."""
 
     def maybe(x: PyTree, mode: Mode) -> Array:
-        x = jnp.asarray(require_array(x))
+        x = _as_input(x)
         check(x)
         return fn(mode.require_key(), x) if mode.training else x
 
@@ -119,11 +120,12 @@ def stateful(
         return draw(key, weights, x.shape), draw(key, statistics, x.shape)
 
     def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
-        x = jnp.asarray(require_float(x))
+        x = _as_input(require_float(x))
         check(x.shape)
         require_match("params", params, weights, x.shape)
         require_match("state", state, statistics, x.shape)
-        return forward(params, state, x, mode)
+        y, updated = forward(params, state, x, mode)
+        return like(x, y), updated
 
     shapes = None if op is None else sketches(params=weights, state=statistics)
     return Layer(init, keep_batch_sharding(apply), op=op, weight_shapes=shapes)
@@ -159,6 +161,10 @@ def widened(fn: Callable[[Array], Array], x: Array) -> Array:
 def per_channel(values: Array, x: Array) -> Array:
     """A vector over `x`'s last axis, at `x`'s rank."""
     return jnp.reshape(values, (*(1,) * (x.ndim - 1), -1))
+
+
+def _as_input(x: PyTree) -> Any:
+    return x if isinstance(x, Deferred) else jnp.asarray(require_array(x))
 
 
 def require_array(x: PyTree) -> Any:

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import jax.numpy as jnp
+import jax
 from jax import Array
 
 from jaxcnn.core import ops
+from jaxcnn.core.deferred import finish
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.geometry import (
     Geometry,
@@ -19,17 +20,19 @@ from jaxcnn.core.geometry import (
 )
 from jaxcnn.core.layer import Layer, Params, Sketch, factory
 from jaxcnn.core.settings import require_choice, require_int
-from jaxcnn.kernels import conv as kernels
+from jaxcnn.core.shapes import PyTree
+from jaxcnn.kernels.conv import Convolution
+from jaxcnn.kernels.window import Window
 from jaxcnn.layers.base import (
     Initializer,
     Shape,
     Weight,
-    add_bias,
     bias_weight,
     he_uniform,
     weighted,
     zeros,
 )
+from jaxcnn.layers.fusion import fusing, pending
 from jaxcnn.layers.padding import PADDING_MODES, pad_positions
 
 
@@ -128,7 +131,7 @@ def conv_transpose(
     if any(more >= max(stride, dilation) for more, stride, dilation in axes):
         raise LayerError(f"output_padding must be less than the stride, but got {output_padding}.")
 
-    def transposed(x: Array, kernel: Array, groups: int) -> Array:
+    def place(x: Array) -> tuple[Array, Window]:
         lengths = x.shape[1:-1]
         if geometry.padding is None:
             size = tuple(n * s for n, s in zip(lengths, geometry.stride, strict=True))
@@ -138,16 +141,14 @@ def conv_transpose(
         grown = tuple(n + more for n, more in zip(size, extra, strict=True))
         if min(grown) < 1:
             raise LayerError(f"would leave nothing of input {x.shape}. Use less padding.")
-        window = replace(geometry.on(size), input_size=grown).covering(lengths)
-        swapped = kernel.reshape(*kernel.shape[:-1], groups, -1).swapaxes(-1, -3)
-        return kernels.conv_transpose(x, swapped.reshape(*swapped.shape[:-2], -1), window, groups)
+        return x, replace(geometry.on(size), input_size=grown).covering(lengths)
 
     op = ops.ConvTranspose(geometry, extra, groups, use_bias)
-    return _convolution(op, features, transposed, kernel_init, bias_init)
+    return _convolution(op, features, place, kernel_init, bias_init)
 
 
-#: `convolve(x, kernel, groups)`.
-Convolve = Callable[[Array, Array, int], Array]
+#: Gives the window on an input, and that input with any padding that is not zeros.
+Place = Callable[[Array], tuple[Array, Window]]
 
 
 def _require_whole_groups(features: int, groups: int) -> None:
@@ -155,23 +156,23 @@ def _require_whole_groups(features: int, groups: int) -> None:
         raise LayerError(f"features ({features}) must be a multiple of groups ({groups}).")
 
 
-def _sliding(op: ops.Conv) -> Convolve:
+def _sliding(op: ops.Conv) -> Place:
     require_choice("padding_mode", op.padding_mode, PADDING_MODES)
 
-    def slide(x: Array, kernel: Array, groups: int) -> Array:
+    def place(x: Array) -> tuple[Array, Window]:
         window = require_fit(op.window.on(x.shape[1:-1]))
         if op.padding_mode != "zeros":
-            x = pad_positions(x, window.padding, op.padding_mode)
+            x = pad_positions(finish(x), window.padding, op.padding_mode)
             window = replace(window, input_size=x.shape[1:-1], padding=((0, 0),) * window.rank)
-        return kernels.conv(x, kernel, window, groups)
+        return x, window
 
-    return slide
+    return place
 
 
 def _convolution(
     op: ops.Conv | ops.ConvTranspose,
     outputs: int,
-    convolve: Convolve,
+    place: Place,
     kernel_init: Initializer,
     bias_init: Initializer,
 ) -> Layer:
@@ -193,8 +194,14 @@ def _convolution(
         if groups is not None and shape[-1] % groups:
             raise LayerError(f"cannot split {shape[-1]} input channels into {groups} groups.")
 
-    def forward(params: Params, x: Array) -> Array:
-        kernel = jnp.asarray(params["kernel"], x.dtype)
-        return add_bias(params, convolve(x, kernel, groups or x.shape[-1]))
+    def forward(params: Params, x: Array) -> PyTree:
+        x, window = place(x)
+        inputs, features = x.shape[-1], params["kernel"].shape[-1]
+        transposed, precision = (
+            isinstance(op, ops.ConvTranspose),
+            jax.config.jax_default_matmul_precision,
+        )
+        convolution = Convolution(window, inputs, features, groups or inputs, transposed, precision)
+        return pending(x).window(convolution, **params)
 
-    return weighted(weights, forward, op=op, check=check)
+    return fusing(weighted(weights, forward, op=op, check=check))

@@ -7,11 +7,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcnn.core import ops
+from jaxcnn.core.deferred import finish
 from jaxcnn.core.layer import Layer, factory
 from jaxcnn.core.settings import require_number
-from jaxcnn.kernels.dtypes import widen
+from jaxcnn.core.shapes import PyTree
+from jaxcnn.kernels.dtypes import wide_dtype, widen
 from jaxcnn.kernels.masks import keep_mask
 from jaxcnn.layers.base import Shape, random, require_float, require_rank
+from jaxcnn.layers.fusion import fusing, pending
 
 
 @factory
@@ -50,11 +53,13 @@ def _masking(op: ops.Dropout, mask_shape: Callable[[Shape], Shape]) -> Layer:
     rate = op.rate
     require_number("rate", rate, 0, 1)
 
-    def drop(key: Array, x: Array) -> Array:
-        keep = keep_mask(key, rate, mask_shape(x.shape))
-        kept = 1 - jnp.asarray(rate, widen(x).dtype)
+    def drop(key: Array, x: Array) -> PyTree:
+        kept = 1 - jnp.asarray(rate, wide_dtype(x.dtype))
         # At rate 1 nothing is kept, but a division by zero would still reach the gradient.
-        gain = 1 / jnp.where(kept > 0, kept, 1)
-        return jnp.where(keep, widen(x) * gain, 0).astype(x.dtype)
+        boost = 1 / jnp.where(kept > 0, kept, 1)
+        if op.unit == "value":
+            return pending(x).dropout(key, rate, boost)
+        keep = keep_mask(key, rate, mask_shape(x.shape))
+        return jnp.where(keep, widen(finish(x)) * boost, 0).astype(x.dtype)
 
-    return random(drop, op=op, check=lambda x: mask_shape(require_float(x).shape))
+    return fusing(random(drop, op=op, check=lambda x: mask_shape(require_float(x).shape)))

@@ -4,7 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcnn.core import ops
@@ -12,8 +12,7 @@ from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer, Params, Sketch, State, factory
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.settings import require_int, require_number
-from jaxcnn.kernels.dtypes import widen
-from jaxcnn.kernels.norm import standardize
+from jaxcnn.core.shapes import PyTree
 from jaxcnn.layers.base import (
     Initializer,
     Shape,
@@ -28,6 +27,7 @@ from jaxcnn.layers.base import (
     widened,
     zeros,
 )
+from jaxcnn.layers.fusion import fusing, pending
 
 
 @factory
@@ -57,12 +57,10 @@ def batch_norm(
     def statistics(shape: Sketch) -> dict[str, Weight]:
         return {"mean": Weight(shape[-1:], zeros), "var": Weight(shape[-1:], ones)}
 
-    def forward(params: Params, state: State, x: Array, mode: Mode) -> tuple[Array, State]:
-        scale, bias = _scale_and_bias(params, x)
+    def forward(params: Params, state: State, x: Array, mode: Mode) -> tuple[PyTree, State]:
+        settings = _settings(params, epsilon)
         if not mode.training:
-            gain = scale * lax.rsqrt(per_channel(state["var"], x) + epsilon)
-            y = (widen(x) - per_channel(state["mean"], x)) * gain + bias
-            return y.astype(x.dtype), dict(state)
+            return pending(x).batch_norm(own_moments=False, **state, **settings), dict(state)
 
         count = math.prod(x.shape[:-1])
         if count in (0, 1):
@@ -70,17 +68,17 @@ def batch_norm(
                 f"needs more than one value per channel to train, but got input {x.shape}. "
                 f"Use a larger batch, or jc.group_norm."
             )
-        y, mean, var = standardize(x, scale, bias, tuple(range(x.ndim - 1)), epsilon)
+        measured, mean, var = pending(x).measured()
+        y = measured.batch_norm(own_moments=True, mean=mean, var=var, **settings)
         batch = {"mean": mean, "var": var + var / (jnp.asarray(count, var.dtype) - 1)}
         return y, {
-            name: (decay * old + (1 - decay) * batch[name].ravel()).astype(old.dtype)
+            name: (decay * old + (1 - decay) * batch[name]).astype(old.dtype)
             for name, old in state.items()
         }
 
     op = ops.BatchNorm(epsilon, decay, use_bias)
-    return stateful(
-        _affine(op, scale_init, bias_init), statistics, forward, op=op, check=_require_channels
-    )
+    weights = _affine(op, scale_init, bias_init)
+    return fusing(stateful(weights, statistics, forward, op=op, check=_require_channels))
 
 
 @factory
@@ -93,11 +91,12 @@ def layer_norm(
 ) -> Layer:
     """Standardise over the last axis, at each position. Params: `scale` and `bias`."""
 
-    def forward(params: Params, x: Array) -> Array:
-        return standardize(x, *_scale_and_bias(params, x), (x.ndim - 1,), epsilon)[0]
+    def forward(params: Params, x: Array) -> PyTree:
+        return pending(x).layer_norm(**_settings(params, epsilon))
 
     op = ops.LayerNorm(epsilon, use_bias)
-    return weighted(_affine(op, scale_init, bias_init), forward, op=op, check=_require_channels)
+    weights = _affine(op, scale_init, bias_init)
+    return fusing(weighted(weights, forward, op=op, check=_require_channels))
 
 
 @factory
@@ -115,14 +114,14 @@ def group_norm(
     """
     require_int("groups", groups)
 
-    def forward(params: Params, x: Array) -> Array:
+    def forward(params: Params, x: Array) -> PyTree:
         if x.shape[-1] % groups:
             raise LayerError(f"cannot split {x.shape[-1]} channels into {groups} groups.")
-        spatial = tuple(range(1, x.ndim - 1))
-        return standardize(x, *_scale_and_bias(params, x), spatial, epsilon, groups)[0]
+        return pending(x).group_norm(x.shape[-1] // groups, **_settings(params, epsilon))
 
     op = ops.GroupNorm(epsilon, groups, use_bias)
-    return weighted(_affine(op, scale_init, bias_init), forward, op=op, check=_require_channels)
+    weights = _affine(op, scale_init, bias_init)
+    return fusing(weighted(weights, forward, op=op, check=_require_channels))
 
 
 @factory
@@ -155,6 +154,6 @@ def _require_channels(shape: Shape) -> None:
     require_rank(shape, 2, "(batch, ..., channels)")
 
 
-def _scale_and_bias(params: Params, x: Array) -> tuple[Array, Array]:
-    bias = params.get("bias", jnp.zeros_like(params["scale"]))
-    return per_channel(params["scale"], x), per_channel(bias, x)
+def _settings(params: Params, epsilon: ArrayLike) -> dict[str, ArrayLike]:
+    shift = params["bias"] if "bias" in params else jnp.zeros_like(params["scale"])
+    return {"scale": params["scale"], "shift": shift, "epsilon": epsilon}

@@ -20,10 +20,13 @@ from jaxcnn.core.geometry import (
     spatial_size,
 )
 from jaxcnn.core.layer import Layer, factory
-from jaxcnn.kernels import pool as kernels
+from jaxcnn.core.shapes import PyTree
 from jaxcnn.kernels.dtypes import widen
+from jaxcnn.kernels.pool import Pool
+from jaxcnn.kernels.reductions import average_cells, first_max
 from jaxcnn.kernels.window import Window
 from jaxcnn.layers.base import on_array, require_float, require_rank, widened
+from jaxcnn.layers.fusion import fusing, pending
 
 
 @factory
@@ -41,13 +44,11 @@ def max_pool(
     """
     geometry = _geometry(window, stride, padding)
 
-    def maximum(x: Array) -> Array:
-        return kernels.max_pool(x, _place(geometry, x, ceil_mode))
+    def maximum(x: Array) -> PyTree:
+        pool = Pool(_place(geometry, x, ceil_mode), "max")
+        return pending(x).window(pool) if jnp.issubdtype(x.dtype, jnp.floating) else pool.plain(x)
 
-    # Where windows overlap, one value's gradient is a sum over all those that it wins.
-    overlaps = any(n > stride for n, stride in zip(geometry.size, geometry.stride, strict=True))
-    forward = functools.partial(widened, maximum) if overlaps else maximum
-    return on_array(forward, op=ops.MaxPool(geometry, ceil_mode))
+    return fusing(on_array(maximum, op=ops.MaxPool(geometry, ceil_mode)))
 
 
 @factory
@@ -69,13 +70,16 @@ def avg_pool(
     """
     geometry = _geometry(window, stride, padding)
 
-    def average(x: Array) -> Array:
+    def average(x: Array) -> PyTree:
         placed = _place(geometry, require_float(x), ceil_mode)
-        sums = kernels.sum_pool(x, placed)
+        means = pending(x).window(Pool(placed, "mean"))
         counted = geometry.on(placed.input_size) if count_padding else _unpadded(placed)
-        return (sums * (1 / _counts(placed, counted)).astype(sums.dtype)).astype(x.dtype)
+        corrections = placed.taps / _counts(placed, counted)
+        if (corrections == 1).all():
+            return means
+        return widened(lambda y: y * corrections.astype(y.dtype), means.finish())
 
-    return on_array(average, op=ops.AvgPool(geometry, ceil_mode, count_padding))
+    return fusing(on_array(average, op=ops.AvgPool(geometry, ceil_mode, count_padding)))
 
 
 @factory
@@ -93,7 +97,7 @@ def adaptive_avg_pool(size: Size) -> Layer:
         lengths = spatial_size(require_float(x).shape, len(sizes))
         y = widen(x)
         for axis, (length, cells) in enumerate(zip(lengths, sizes, strict=True), start=1):
-            y = kernels.average_cells(y, axis, cells) if length != cells else y
+            y = average_cells(y, axis, cells) if length != cells else y
         return y.astype(x.dtype)
 
     return on_array(average, op=ops.AdaptiveAvgPool(sizes))
@@ -115,7 +119,7 @@ def global_max_pool(*, keep_axes: bool = False) -> Layer:
 
     def maximum(x: Array) -> Array:
         axes = _spatial_axes(x)
-        y = kernels.first_max(x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1]))
+        y = first_max(x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1]))
         return jnp.expand_dims(y, axes) if keep_axes else y
 
     return on_array(maximum, op=ops.GlobalPool("max", keep_axes))

@@ -3,6 +3,7 @@
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxcnn.core.deferred import Deferred, finish
 from jaxcnn.core.layer import Apply, Params, State
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.shapes import PyTree
@@ -15,11 +16,13 @@ def keep_batch_sharding(apply: Apply) -> Apply:
     """
 
     def typed(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
-        leaves = [leaf for leaf in jax.tree.leaves((x, params)) if isinstance(leaf, jax.Array)]
+        start = x.array if isinstance(x, Deferred) else x
+        leaves = [leaf for leaf in jax.tree.leaves((start, params)) if isinstance(leaf, jax.Array)]
         shardings = [jax.typeof(leaf).sharding for leaf in leaves]
         mesh = next((one.mesh for one in shardings if one.mesh.explicit_axes), None)
         if mesh is None:
             return apply(params, state, x, mode)
+        x = finish(x)
         sharded_input = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
         batch = PartitionSpec(*shardings[0].spec[:1]) if sharded_input else PartitionSpec()
         results = NamedSharding(mesh, batch), NamedSharding(mesh, PartitionSpec())

@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import jax
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import jaxcnn as jc
 from tests.helpers import KEY, assert_close, assert_same, blobs, normal, run, small_model
+from tests.kernels.cases import needs_kernels
 
 X = normal(2, 3)
 DOUBLE, TRAIN = jc.rescale(2.0), jc.train_mode(KEY)
@@ -69,22 +71,18 @@ def test_pooling_ahead_of_relu_changes_no_value_or_gradient():
         assert_close(both(jc.serial(activation, POOL)), both(as_written), 1e-6)
 
 
+@needs_kernels
 def test_only_a_relu_moves_behind_only_a_max_pool():
-    def size_seen(op, pool):
-        sizes = []
+    def keeps_its_input(activation, pool):
+        model, x = jc.serial(activation, pool), normal(1, 6, 6, 1)
+        gradient = jax.jit(jax.grad(lambda x: model.apply({}, {}, x, TRAIN)[0].sum()))
+        readers = re.findall(r"custom_call @jaxcnn_(\w+)_\w+\(%arg0", gradient.lower(x).as_text())
+        return any(name.endswith("gradient") for name in readers)
 
-        def relu(x):
-            sizes.append(x.shape[1])
-            return jax.nn.relu(x)
-
-        spy = dataclasses.replace(jc.elementwise(relu, op=op), kind="relu")
-        jax.eval_shape(jc.serial(spy, pool).apply, {}, {}, normal(1, 6, 6, 1), TRAIN)
-        return sizes.pop()
-
-    relu = jc.ops.Activation("relu")
-    assert size_seen(relu, POOL) == size_seen(relu, dataclasses.replace(POOL, kind="mine")) == 3
-    assert size_seen(None, POOL) == size_seen(jc.ops.Activation("gelu"), POOL) == 6
-    assert size_seen(relu, jc.Layer(*jc.avg_pool(2), kind="max_pool")) == 6
+    assert not keeps_its_input(jc.relu(), POOL)
+    assert not keeps_its_input(jc.relu(), dataclasses.replace(POOL, kind="mine"))
+    assert keeps_its_input(jc.gelu(), POOL)
+    assert keeps_its_input(jc.relu(), jc.avg_pool(2))
 
 
 @pytest.mark.parametrize("wrap", [jc.remat, jc.frozen])

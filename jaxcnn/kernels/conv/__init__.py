@@ -1,5 +1,6 @@
 """Convolution and its two gradients, each by the algorithm that suits its shape and platform."""
 
-from jaxcnn.kernels.conv.primitive import conv, conv_p, conv_transpose
+from jaxcnn.kernels.conv.primitive import conv_p, convolve
+from jaxcnn.kernels.conv.problem import Convolution
 
-__all__ = ["conv", "conv_p", "conv_transpose"]
+__all__ = ["Convolution", "conv_p", "convolve"]

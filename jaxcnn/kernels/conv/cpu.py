@@ -1,77 +1,119 @@
-"""Convolution on a CPU: reduce each case to one that an algorithm handles, then ask the rule."""
+"""Convolution on a CPU: the tasks of its output or input gradient, and of its kernel's gradient."""
 
-import functools
-from dataclasses import replace
+import math
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxcnn.kernels.conv import folding, patches
-from jaxcnn.kernels.conv.chunks import chunk_size, map_chunks
+from jaxcnn.kernels.compiler import (
+    Buffers,
+    Index,
+    Pointer,
+    Variable,
+    grid,
+    launch,
+    loop,
+    routine,
+    tasks,
+    unravel,
+    vector,
+    vectors_in,
+    when,
+)
+from jaxcnn.kernels.conv import direct, rule, winograd
 from jaxcnn.kernels.conv.problem import Convolution, Direction
-from jaxcnn.kernels.conv.rule import choose, columns_to_fold
-from jaxcnn.kernels.dtypes import widen
+from jaxcnn.kernels.conv.stencil import Patches, Stencil
+from jaxcnn.kernels.conv.weights import weights_of
+from jaxcnn.kernels.stream.images import Image, Sizes, copy, is_ragged, pitch_for
+from jaxcnn.kernels.stream.partials import Partials
+from jaxcnn.kernels.stream.sinks import Output, Sink
+from jaxcnn.kernels.stream.source import Source
 
 
-def convolve(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
-    """Compute `direction` from its operands, which may share leading axes of separate problems."""
-    stack = a.shape[: -conv.window.rank - 2]
-    # XLA starts each operation as soon as it can. Tied to the samples, a kernel is not transformed
-    # at the program's start and then held, and no later operation repeats this one to fuse it.
-    a, b = lax.optimization_barrier((a, b))
-    wide_a, wide_b = (widen(v).reshape(-1, *v.shape[len(stack) :]) for v in (a, b))
-    result = _grouped(wide_a, wide_b, direction, conv)
-    return lax.optimization_barrier(result.reshape(*stack, *result.shape[1:]).astype(a.dtype))
+def solve(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
+    """Compute `direction` from its operands."""
+    stencil = Stencil.of(conv, len(a), backward=direction is Direction.INPUT)
+    result = jax.ShapeDtypeStruct(conv.result_shape(direction, len(a)), a.dtype)
 
+    def source(buffers: Buffers) -> Source:
+        return Source(buffers, "x", stencil.source_size, a.shape[-1])
 
-def _grouped(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
-    """Groups are separate problems, so they join the stack. Depthwise has its own algorithm."""
-    groups = conv.groups
-    if groups in (1, conv.inputs):
-        return _stacked(a, b, direction, conv)
+    def gathering(buffers: Buffers) -> None:
+        output = Output(buffers, stencil.target_size, result.shape[-1])
+        gather(stencil, source(buffers), buffers["kernel"], output)
 
-    def split(v: Array) -> Array:
-        return jnp.moveaxis(v.reshape(*v.shape[:-1], groups, -1), -2, 0).reshape(
-            groups * len(v), *v.shape[1:-1], -1
-        )
+    def correlating(buffers: Buffers) -> None:
+        correlate(stencil, source(buffers), buffers)
 
-    one = replace(conv, inputs=conv.inputs // groups, outputs=conv.outputs // groups, groups=1)
-    result = _stacked(split(a), split(b), direction, one)
-    result = jnp.moveaxis(result.reshape(groups, -1, *result.shape[1:]), 0, -2)
-    return result.reshape(*result.shape[:-2], -1)
-
-
-def _stacked(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
-    """Large problems run one after another, each in the cache; small ones as batched matmuls."""
-    size = chunk_size(len(a), a.shape[1] * patches.values_per_sample(conv))
-    solve = functools.partial(_folded, direction=direction, conv=conv, vmapped=size > 1)
-    if size == 1:
-        return map_chunks(lambda a, b: solve(a[0], b[0])[None], 1, a, b)
-    return map_chunks(jax.vmap(solve), size, a, b)
-
-
-def _folded(a: Array, b: Array, direction: Direction, conv: Convolution, vmapped: bool) -> Array:
-    solve, columns = functools.partial(_single, vmapped=vmapped), columns_to_fold(conv, len(a))
-    if columns > 1:
-        return folding.solve(a, b, direction, conv, columns, solve)
-    return solve(a, b, direction, conv)
-
-
-def _single(a: Array, b: Array, direction: Direction, conv: Convolution, vmapped: bool) -> Array:
-    if algorithm := choose(direction, conv, len(a), vmapped):
-        return algorithm(a, b, conv)
-
-    # The mirror image leads from the output, spread by the stride, to the input. Its kernel is
-    # this one reversed, so its output is this input gradient.
-    window, axes = conv.window, range(conv.window.rank)
-    mirror = replace(conv, window=window.mirrored(), inputs=conv.outputs, outputs=conv.inputs)
     if direction is Direction.KERNEL:
-        return jnp.flip(_single(b, a, direction, mirror, vmapped), axes).swapaxes(-1, -2)
-    gaps = [(0, 0, stride - 1) for stride in (1, *window.stride, 1)]
-    y, w = lax.pad(a, jnp.zeros((), a.dtype), gaps), jnp.flip(b, axes)
-    if conv.groups == 1:
-        return _single(y, w.swapaxes(-1, -2), Direction.OUTPUT, mirror, vmapped)
-    mirror = replace(mirror, outputs=conv.outputs, groups=conv.outputs)
-    x = _single(y, w, Direction.OUTPUT, mirror, vmapped)
-    return x.reshape(*x.shape[:-1], conv.inputs, -1).sum(-1)
+        return launch("conv", correlating, {"x": a, "d_y": b}, {"d_kernel": result})["d_kernel"]
+    return launch("conv", gathering, {"x": a, "kernel": b}, {"y": result})["y"]
+
+
+def gather(stencil: Stencil, source: Source, weights: Pointer, sink: Sink) -> None:
+    """Compute the stencil's targets. A task is one patch."""
+    blocks = rule.for_gather(stencil)
+    method = (winograd if blocks.tile else direct).Gather(stencil, blocks, source, weights)
+    patches = Patches(stencil, blocks)
+    sink.begin(patches.phases * patches.boxes)
+    for task in tasks(patches.columns * patches.boxes):
+        column, number = unravel(task, (patches.columns, patches.boxes))
+        patch = patches.locate(column, number)
+        method.compute(patch)
+        part = column % patches.phases * patches.boxes + number
+        sink.write(method.sums, patch.box, part, is_ragged(stencil.targets, blocks.targets))
+    sink.finish()
+
+
+def correlate(stencil: Stencil, source: Source, buffers: Buffers) -> None:
+    """From `d_y`, write `d_kernel`, and `d_bias` if there is such a buffer.
+
+    A task sums one block of the weights over a share of the boxes.
+    """
+    gradient = Source(buffers, "d_y", stencil.target_size, stencil.groups * stencil.targets)
+    blocks = rule.for_correlate(stencil)
+    method = (winograd if blocks.tile else direct).Correlate(stencil, blocks, source)
+    patches, splits = Patches(stencil, blocks), blocks.splits
+    staged = Image.in_scratch(blocks.box, pitch_for(blocks.targets))
+    ragged = is_ragged(stencil.targets, blocks.targets)
+    weights = math.prod(axis.size for axis in stencil.axes) * stencil.sources * gradient.channels
+    kernels = Partials(splits, 1, weights) if splits > 1 else None
+    biases = (
+        Partials(splits * patches.phases, 1, gradient.channels) if "d_bias" in buffers else None
+    )
+
+    counts = splits, patches.columns, method.staging.count
+    for task in tasks(math.prod(counts)):
+        split, column, block = unravel(task, counts)
+        first, stop = split * patches.boxes // splits, (split + 1) * patches.boxes // splits
+        start = patches.locate(column, first)
+        terms, width = method.staging.terms(start, block), start.box.width
+        for number in loop(stop, start=first):
+            patch = patches.locate(column, number)
+            gradient.stage(staged, patch.box._replace(extent=method.extent(patch)), ragged)
+            if biases:
+                with when(block.equals(0)):
+                    part = split * patches.phases + column % patches.phases
+                    (row,) = biases.rows(part, patch.box.channel)
+                    _add_pixels(row, staged, patch.box.extent, width, number - first, ragged=ragged)
+            method.add(patch, terms, staged, task % math.prod(counts[1:]), number - first)
+        result = kernels.rows(split, 0)[0] if kernels else buffers["d_kernel"]
+        target = weights_of(result, stencil, start, terms)
+        copy(target, method.result(start, terms), terms.extent, width, ragged=ragged)
+    if kernels:
+        kernels.add_up_into(buffers["d_kernel"])
+    if biases:
+        biases.add_up_into(buffers["d_bias"])
+
+
+@routine
+def _add_pixels(
+    totals: Pointer, image: Image, extent: Sizes, width: Index, adds: Index, *, ragged: bool
+) -> None:
+    for channel, mask in vectors_in(width, ragged):
+        total = Variable(vector(0))
+        for position in grid(extent):
+            total.value += (image.at(position) + channel).load()
+        with when(adds > 0):
+            total.value += (totals + channel).load(mask)
+        (totals + channel).store(total.value, mask)

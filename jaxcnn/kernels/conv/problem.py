@@ -1,13 +1,10 @@
-"""What every convolution algorithm is asked to do."""
+"""What a convolution is asked to do."""
 
 import enum
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from jax import Array
-
-from jaxcnn.kernels.window import Window
+from jaxcnn.kernels.window import Ints, Window
 
 
 class Direction(enum.Enum):
@@ -33,11 +30,21 @@ class Convolution:
     inputs: int
     outputs: int
     groups: int = 1
-    #: Whether samples may be on several devices, where a loop over them would gather them all.
-    sharded: bool = False
+    #: A transposed convolution leads from the window's output to its input.
+    transposed: bool = False
+    #: JAX's default matmul precision, as it was when the convolution was traced.
+    precision: str | None = None
 
     @property
-    def kernel_shape(self) -> tuple[int, ...]:
+    def input_size(self) -> Ints:
+        return self.window.output_size if self.transposed else self.window.input_size
+
+    @property
+    def output_size(self) -> Ints:
+        return self.window.input_size if self.transposed else self.window.output_size
+
+    @property
+    def kernel_shape(self) -> Ints:
         return (*self.window.size, self.inputs // self.groups, self.outputs)
 
     @property
@@ -45,13 +52,9 @@ class Convolution:
         """For one sample, by the direct method."""
         return math.prod(self.window.output_size) * math.prod(self.kernel_shape)
 
-    def result_shape(self, direction: Direction, batch: int) -> tuple[int, ...]:
+    def result_shape(self, direction: Direction, batch: int) -> Ints:
         if direction is Direction.OUTPUT:
-            return (batch, *self.window.output_size, self.outputs)
+            return (batch, *self.output_size, self.outputs)
         if direction is Direction.INPUT:
-            return (batch, *self.window.input_size, self.inputs)
+            return (batch, *self.input_size, self.inputs)
         return self.kernel_shape
-
-
-Algorithm = Callable[[Array, Array, Convolution], Array]
-Solver = Callable[[Array, Array, Direction, Convolution], Array]

@@ -1,80 +1,187 @@
-"""Which algorithm a CPU uses, from static shapes alone, so a program always rounds the same way.
+"""Which method and which blocks a convolution gets: the cheapest that fits in the cache.
 
-Costs are in multiplications. The constants were fitted on random layers with
-`python -m benchmarks.conv_rule --candidates`; the fit is flat around them.
+Costs are estimates from static shapes and the processor's description, in vector multiply-adds.
+Nothing is timed, so a program always rounds the same way.
 """
 
+import functools
+import itertools
 import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
-from jaxcnn.kernels.conv import depthwise, patches, winograd, xla
-from jaxcnn.kernels.conv.problem import Algorithm, Convolution, Direction
-from jaxcnn.kernels.window import Window
+from jaxcnn.kernels.compiler import ceil_div, lanes, round_up, target
+from jaxcnn.kernels.compiler.processor import Processor
+from jaxcnn.kernels.conv.product import plan_panels
+from jaxcnn.kernels.conv.stencil import Blocks, Stencil
+from jaxcnn.kernels.stream.images import Ints, box_counts, even_part, fit_box, pitch_for
 
-_PER_VALUE_COPIED = 24
-_PER_WEIGHT_TRANSFORMED = 48
-# With no more channels than this, XLA leaves its fast library and vectors go part empty.
-_NARROW = 16
+# In float32 values, how much a task may work on: what a core's own cache holds.
+_CACHE = 220_000
+# The most scratch memory for one method, with the gaps between rows.
+_MOST_SCRATCH = 400_000
+# Tasks are sized for this many threads, whatever the machine has.
+_THREADS = 4
+_MOST_SPLITS = 32
 
+# For one vector:
+_TO_LOAD = 12  # from an array
+_TO_PACK = 16  # of weights
+_TO_CHANGE = 9  # of a tile's points
+_TO_KEEP = 4  # of sums, out of registers
+# For one row of pixels, and for one box of them.
+_PER_ROW, _PER_BOX = 40, 1500
 
-def columns_to_fold(conv: Convolution, batch: int) -> int:
-    """How many output columns to compute as one position; 1 for no folding."""
-    window = conv.window
-    if conv.groups > 1 or conv.inputs > _NARROW or window.size[-1] == 1 or _may_be_causal(window):
-        return 1
-    if _winograd_wins(conv, batch, copied_channels=conv.inputs):
-        return 1
-    return min(4, -(-2 * _NARROW // conv.outputs), window.output_size[-1])
-
-
-def choose(direction: Direction, conv: Convolution, batch: int, vmapped: bool) -> Algorithm | None:
-    """The algorithm for a plain or depthwise convolution, or `None` to solve its mirror image."""
-    window = conv.window
-    if conv.groups > 1:
-        return {Direction.OUTPUT: depthwise.output, Direction.KERNEL: depthwise.kernel_grad}.get(
-            direction
-        )
-
-    fewer = min(conv.inputs, conv.outputs)
-    if direction is Direction.KERNEL:
-        if _winograd_wins(conv, batch, copied_channels=fewer):
-            return winograd.kernel_grad
-        # The mirror image takes its patches from the output.
-        narrows = not window.is_strided and window.taps > 1 and fewer < conv.inputs
-        return None if narrows else patches.kernel_grad
-
-    # XLA's forward pass copies nothing, but is fast only here.
-    roomy = all(n > 2 * span for n, span in zip(window.input_size, window.span, strict=True))
-    wide = max(conv.inputs, conv.outputs) > _NARROW
-    use_xla = window.rank <= 2 and window.taps > 1 and wide and roomy and not vmapped
-    if direction is Direction.OUTPUT:
-        if _winograd_wins(conv, batch, copied_channels=0 if use_xla else conv.inputs):
-            return winograd.output
-        return xla.output if use_xla else patches.output
-
-    widens = conv.outputs > (4 if use_xla else 1) * conv.inputs
-    scatter = window.is_strided or (widens and not _winograd_wins(conv, batch, fewer))
-    return patches.input_grad if scatter else None
+Estimate = Callable[[Stencil, Blocks], tuple[float, Blocks]]
 
 
-def winograd_applies(conv: Convolution) -> bool:
-    window = conv.window
-    if window.is_strided or max(window.dilation) > 1 or window.taps == 1 or _may_be_causal(window):
-        return False
-    return all(size < winograd.most_points(size, window.rank) for size in window.size)
+def for_gather(stencil: Stencil) -> Blocks:
+    return _cheapest(target(), stencil, _gather_cost)
 
 
-def _winograd_wins(conv: Convolution, batch: int, copied_channels: int) -> bool:
-    """Against the direct method, which copies `copied_channels` for each tap."""
-    if not winograd_applies(conv) or 2 * min(conv.inputs, conv.outputs) < _NARROW:
-        return False
-    window, tiles, pairs = conv.window, winograd.tiling(conv.window), conv.inputs * conv.outputs
-    per_tile = pairs + _PER_VALUE_COPIED * (conv.inputs + conv.outputs)
-    per_point = batch * math.prod(tiles.output_size) * per_tile + _PER_WEIGHT_TRANSFORMED * pairs
-    per_tap = batch * math.prod(window.output_size) * (pairs + _PER_VALUE_COPIED * copied_channels)
-    return tiles.taps * per_point < window.taps * per_tap
+def for_correlate(stencil: Stencil) -> Blocks:
+    return _cheapest(target(), stencil, _correlate_cost)
 
 
-def _may_be_causal(window: Window) -> bool:
-    """Tiles and bands touch later values, if only to cancel them, which a causal layer must not."""
-    sides = zip(window.span, window.padding, strict=True)
-    return window.rank == 1 or any(k > 1 and sorted(pair) == [0, k - 1] for k, pair in sides)
+def tiles_for(stencil: Stencil) -> list[Ints]:
+    """The tiles that Winograd's method could use, with float32's relative error under 2e-5."""
+    taps = stencil.most_taps
+    strided = any(max(axis.stride, axis.gap, axis.phases) > 1 for axis in stencil.axes)
+    if stencil.exact or stencil.channelwise or strided or max(taps) == 1:
+        return []
+    filtered = [count for count in taps if count > 1]
+    most = 8 if len(filtered) < 3 and min(filtered) > 3 else 6
+    return [
+        tuple(points + 1 - count if count > 1 else 1 for count in taps)
+        for points in range(4, most + 1, 2)
+        if points > max(taps)
+    ]
+
+
+@functools.lru_cache(maxsize=1024)
+def _cheapest(processor: Processor, stencil: Stencil, estimate: Estimate) -> Blocks:
+    found = (estimate(stencil, blocks) for blocks in candidates(stencil))
+    return min(found, key=lambda pair: pair[0])[1]
+
+
+def candidates(stencil: Stencil) -> Iterator[Blocks]:
+    widths = {even_part(stencil.targets, most, lanes()) for most in (16, 32, 64, 128, 256, 512)}
+    for tile in (None, *tiles_for(stencil)):
+        unit = tile or (1, 1, 1, 1)
+        counts = (1, 8, 16, 24, 32, 48, 64, 128) if tile else (1, 32, 64, 128, 256, 512, 1024)
+        boxes = {fit_box(box_counts(stencil.phase_size, unit), count) for count in counts}
+        for box, targets in itertools.product(sorted(boxes), sorted(widths)):
+            pixels = tuple(count * size for count, size in zip(box, unit, strict=True))
+            blocks = Blocks(pixels, stencil.most_taps, stencil.sources, targets, tile)
+            if fitted := _fit(stencil, blocks):
+                yield fitted
+
+
+def _fit(stencil: Stencil, blocks: Blocks) -> Blocks | None:
+    """Take fewer terms at once until the blocks fit in the cache."""
+    while (
+        _values(stencil, blocks, int) > _CACHE
+        or _values(stencil, blocks, pitch_for) > _MOST_SCRATCH
+    ):
+        if blocks.sources > lanes():
+            sources = even_part(stencil.sources, round_up(blocks.sources // 2, lanes()), lanes())
+            blocks = replace(blocks, sources=sources)
+        elif max(blocks.taps) > 1 and not blocks.tile:
+            axis = next(axis for axis, count in enumerate(blocks.taps) if count > 1)
+            taps = (*blocks.taps[:axis], ceil_div(blocks.taps[axis], 2), *blocks.taps[axis + 1 :])
+            blocks = replace(blocks, taps=taps)
+        else:
+            return None
+    return blocks
+
+
+def _values(stencil: Stencil, blocks: Blocks, pitch: Callable[[int], int]) -> int:
+    """How many values a task works on, if a row of `n` channels takes `pitch(n)` of them."""
+    sources, targets = pitch(blocks.sources), pitch(blocks.targets)
+    staged = math.prod(blocks.reach(stencil, blocks.box, blocks.taps))
+    values = (
+        staged * (targets if stencil.channelwise else sources) + math.prod(blocks.box) * targets
+    )
+    if not blocks.tile:
+        return values + math.prod(blocks.taps) * blocks.sources * (targets + 1)
+    points, tiles = _tiling(blocks)
+    return values + points * (tiles * (sources + targets) + blocks.sources * targets)
+
+
+def _tiling(blocks: Blocks) -> tuple[int, int]:
+    """The points in a tile, and the tiles in a box."""
+    assert blocks.tile is not None
+    points = math.prod(size + taps - 1 for size, taps in zip(blocks.tile, blocks.taps, strict=True))
+    return points, math.prod(blocks.box) // math.prod(blocks.tile)
+
+
+def _vectors(width: int) -> int:
+    return ceil_div(width, lanes())
+
+
+def _load_cost(extent: Ints, width: int) -> float:
+    # The channels of a row's pixels are one stream only if there are few of them.
+    vectors = _vectors(width) if width >= lanes() else width / lanes()
+    return math.prod(extent[:-1]) * (_PER_ROW + extent[-1] * vectors * _TO_LOAD)
+
+
+def _source_cost(stencil: Stencil, blocks: Blocks) -> float:
+    """To stage one block of terms for one box."""
+    width = blocks.targets if stencil.channelwise else blocks.sources
+    cost = _PER_BOX + _load_cost(blocks.reach(stencil, blocks.box, blocks.taps), width)
+    return cost + (math.prod(_tiling(blocks)) * _vectors(width) * _TO_CHANGE if blocks.tile else 0)
+
+
+def _target_cost(blocks: Blocks) -> float:
+    changes = math.prod(_tiling(blocks)) * _vectors(blocks.targets) if blocks.tile else 0
+    return _PER_BOX + _load_cost(blocks.box, blocks.targets) + changes * _TO_CHANGE
+
+
+def _weight_cost(blocks: Blocks) -> float:
+    changes = _tiling(blocks)[0] * _TO_CHANGE if blocks.tile else 0
+    return blocks.sources * _vectors(blocks.targets) * (math.prod(blocks.taps) * _TO_PACK + changes)
+
+
+def _product_cost(rows: int, width: int, depth: float) -> float:
+    return plan_panels(target(), rows, width)[0] * (depth + _TO_KEEP) + _PER_ROW
+
+
+def _counts(stencil: Stencil, blocks: Blocks) -> tuple[int, int, int]:
+    """The boxes, the columns of patches that use the same weights, and their blocks of terms."""
+    boxes = math.prod(box_counts(stencil.phase_size, blocks.box))
+    columns = stencil.groups * ceil_div(stencil.targets, blocks.targets) * math.prod(stencil.phases)
+    runs = ceil_div(stencil.sources, blocks.sources)
+    return boxes, columns, runs * math.prod(box_counts(stencil.most_taps, blocks.taps))
+
+
+def _shared_out(work: float, tasks: int) -> float:
+    """Threads wait while the last task ends."""
+    return work / _THREADS + work / tasks / 4
+
+
+def _gather_cost(stencil: Stencil, blocks: Blocks) -> tuple[float, Blocks]:
+    boxes, columns, steps = _counts(stencil, blocks)
+    points, rows = _tiling(blocks) if blocks.tile else (1, math.prod(blocks.box))
+    depth = blocks.sources * (1 if blocks.tile else math.prod(blocks.taps))
+    step = _source_cost(stencil, blocks) + points * _product_cost(rows, blocks.targets, depth)
+    # With one block of terms, a thread keeps its weights from box to box.
+    packs = boxes * steps if steps > 1 else min(boxes, _THREADS // 2)
+    column = boxes * (steps * step + _target_cost(blocks)) + packs * _weight_cost(blocks)
+    return _shared_out(columns * column, columns * boxes), blocks
+
+
+def _correlate_cost(stencil: Stencil, blocks: Blocks) -> tuple[float, Blocks]:
+    boxes, columns, steps = _counts(stencil, blocks)
+    points, depth = _tiling(blocks) if blocks.tile else (1, math.prod(blocks.box))
+    terms = math.prod(blocks.taps) * blocks.sources
+    rows = blocks.sources if blocks.tile else terms
+    box = _source_cost(stencil, blocks) + _target_cost(blocks)
+    box += points * _product_cost(rows, blocks.targets, depth)
+
+    def cost(splits: int) -> float:
+        reading_back = terms * _vectors(blocks.targets) * _TO_PACK if splits > 1 else 0
+        task = ceil_div(boxes, splits) * box + _weight_cost(blocks) + reading_back
+        return _shared_out(splits * columns * steps * task, splits * columns * steps)
+
+    splits = min((2**n for n in range(min(boxes, _MOST_SPLITS).bit_length())), key=cost)
+    return cost(splits), replace(blocks, splits=splits)

@@ -1,129 +1,166 @@
-"""Winograd's minimal filtering, for unit-stride kernels of any size and rank.
+"""Winograd's minimal filtering, for unit-stride kernels in two and three dimensions.
 
-Along one axis, `m` outputs of an `r`-tap filter take `m + r - 1` multiplications rather than
-`m * r`, in a basis of polynomial values: `y = A^T [(G w) * (B^T x)]`. Across channels those
-multiplications become one batched matmul, `(points, tiles, inputs) @ (points, inputs, outputs)`.
-For 3×3 in tiles of 4×4 that is a quarter of the direct work. The changes of basis are elementwise
-passes, so the method wins once there are enough channels to repay them.
+In the basis of `basis.py`, a tile's convolution is one product for each point, across the channels.
+For 3×3 in tiles of 4×4 that is a quarter of the direct work. The changes of basis grow with the
+channels and the products with their square, so it wins once there are enough of them.
 
-Tiles never span samples, but rounding does cross a tile, so this is no way to a causal result.
+The blocks decide the order. Where all the changed weights fit in the cache they stay there, and
+tiles stream past. In a wide layer a task owns some targets, and changes their weights as it goes.
 """
 
-import functools
 import math
 from dataclasses import replace
 
-import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
-
-from jaxcnn.kernels.conv.chunks import chunk_size, map_chunks, sum_chunks
-from jaxcnn.kernels.conv.problem import Convolution
-from jaxcnn.kernels.window import Window
-
-# With infinity, these are where the polynomials are evaluated. Reciprocal pairs round least.
-_POINTS = (0.0, 1.0, -1.0, 2.0, -0.5, -2.0, 0.5)
-
-
-def most_points(size: int, rank: int) -> int:
-    """The longest tile that keeps float32's relative error under 2e-5."""
-    return 6 if rank > 2 else 7 if size <= 3 else 8
-
-
-def tiling(window: Window) -> Window:
-    """The tiles as a window: its size is the points of a tile, and its stride a tile's outputs."""
-
-    def best(size: int, length: int) -> int:
-        choices = range(1, most_points(size, window.rank) - size + 2)
-        return min(choices, key=lambda m: -(-length // m) * (m + size - 1))
-
-    outputs = tuple(map(best, window.size, window.output_size))
-    points = tuple(m + r - 1 for m, r in zip(outputs, window.size, strict=True))
-    counts = tuple(-(-n // m) for n, m in zip(window.output_size, outputs, strict=True))
-    return replace(window, size=points, stride=outputs).covering(counts)
+from jaxcnn.kernels.compiler import (
+    Index,
+    Pointer,
+    Size,
+    ceil_div,
+    changed,
+    index,
+    lanes,
+    loop,
+    scratch,
+    when,
+)
+from jaxcnn.kernels.conv import direct
+from jaxcnn.kernels.conv.basis import Tiles, change_basis, matrices, transposed
+from jaxcnn.kernels.conv.evenness import Evenness
+from jaxcnn.kernels.conv.product import Product, Rows, list_offsets, new_table
+from jaxcnn.kernels.conv.stencil import Blocks, Patch, Stencil
+from jaxcnn.kernels.conv.weights import Terms, pack
+from jaxcnn.kernels.stream.images import Image, Sizes, box_counts, is_ragged, pitch_for
+from jaxcnn.kernels.stream.source import Source
 
 
-def output(x: Array, w: Array, conv: Convolution) -> Array:
-    tiles = tiling(conv.window)
-    basis = _kernel_basis(conv.window, tiles).astype(w.dtype)
-    kernel = (basis @ w.reshape(conv.window.taps, -1)).reshape(-1, conv.inputs, conv.outputs)
+class _AtPoints:
+    """A matrix for each point, in scratch memory."""
 
-    def multiply(x: Array) -> Array:
-        y = _outputs_from_points(_points_of_input(x, tiles) @ kernel, tiles)
-        return y[(slice(None), *map(slice, conv.window.output_size))]
+    def __init__(self, points: tuple[int, ...], rows: int, width: int) -> None:
+        self.pitch = pitch_for(width)
+        self.step = pitch_for(rows * self.pitch)
+        self.data = scratch(math.prod(points) * self.step)
+        self._steps = Image.dense(self.data, points, self.step).steps
 
-    return map_chunks(multiply, _chunk_size(x, conv, tiles), x)
+    def at(self, point: Index) -> Rows:
+        return Rows(self.data + point * self.step, self.pitch)
 
-
-def kernel_grad(x: Array, y: Array, conv: Convolution) -> Array:
-    tiles = tiling(conv.window)
-
-    def correlate(x: Array, y: Array) -> Array:
-        return jnp.einsum("pti,pto->pio", _points_of_input(x, tiles), _points_of_output(y, tiles))
-
-    points = sum_chunks(correlate, _chunk_size(x, conv, tiles), x, y)
-    basis = _kernel_basis(conv.window, tiles).astype(x.dtype)
-    return (basis.T @ points.reshape(tiles.taps, -1)).reshape(conv.kernel_shape)
+    def tiles(self, extent: Sizes) -> Tiles:
+        """The rows, one after another, as a grid of tiles."""
+        return Tiles(Image.dense(self.data, extent, self.pitch), self._steps)
 
 
-def _points_of_input(x: Array, tiles: Window) -> Array:
-    """`B^T x` for each tile: `(N, *input_size, C) -> (points, tiles, C)`."""
-    return _to_points(x, tiles, [np.linalg.inv(_powers(n, n)).T for n in tiles.size])
+class _Winograd:
+    def __init__(self, stencil: Stencil, blocks: Blocks, source: Source) -> None:
+        assert blocks.tile is not None
+        self.stencil, self.blocks, self.tile = stencil, blocks, blocks.tile
+        self.staging = direct.Staging(stencil, blocks, source)
+        found = map(matrices, self.tile[1:], blocks.taps[1:])
+        self.for_inputs, self.for_weights, self.for_outputs = zip(*found, strict=True)
+        self.points = tuple(map(len, self.for_inputs))
+        self.most_tiles = math.prod(box_counts(blocks.box, self.tile))
+        self.inputs = _AtPoints(self.points, self.most_tiles, blocks.sources)
+        self.pitch = pitch_for(blocks.targets)
+        self.taps = Image.in_scratch((*blocks.taps[1:], blocks.sources), self.pitch, lanes())
+        self._tile_table, self._channel_table = (
+            new_table(self.most_tiles),
+            new_table(blocks.sources),
+        )
+
+    def tiles(self, patch: Patch) -> tuple:
+        return tuple(map(ceil_div, patch.box.extent, self.tile))
+
+    def extent(self, patch: Patch) -> tuple:
+        """The patch in whole tiles."""
+        return tuple(count * size for count, size in zip(self.tiles(patch), self.tile, strict=True))
+
+    def tiles_of(self, image: Image) -> Tiles:
+        return Tiles(image.every(self.tile), image.steps[1:])
+
+    def weight_tiles(self) -> Tiles:
+        """A tile of taps for each source channel."""
+        return Tiles(Image(self.taps.data, (0, 0, 0, self.pitch)), self.taps.steps[:3])
+
+    def load_inputs(self, patch: Patch, terms: Terms) -> None:
+        self.staging.load(patch, terms, self.extent(patch))
+        tiles, staged = self.tiles(patch), self.tiles_of(self.staging.image)
+        change_basis(self.inputs.tiles(tiles), staged, tiles, terms.sources, by=self.for_inputs)
+
+    def tables(
+        self, patch: Patch, terms: Terms
+    ) -> tuple[tuple[Pointer, Size], tuple[Pointer, Size]]:
+        """Where the tiles and the channels are in a point's inputs."""
+        with when(changed(index(0))):
+            list_offsets(self._tile_table, (1, 1, 1, self.most_tiles), (0, 0, 0, self.inputs.pitch))
+            list_offsets(self._channel_table, (1, 1, 1, self.blocks.sources), (0, 0, 0, 1))
+        return (self._tile_table, math.prod(self.tiles(patch))), (
+            self._channel_table,
+            terms.sources,
+        )
 
 
-def _points_of_output(y: Array, tiles: Window) -> Array:
-    """`A y` for each tile: `(N, *output_size, C) -> (points, tiles, C)`."""
-    unpadded = ((0, 0),) * tiles.rank
-    blocks = Window(y.shape[1:-1], tiles.stride, tiles.stride, tiles.dilation, unpadded)
-    matrices = list(map(_powers, tiles.size, tiles.stride))
-    return _to_points(y, blocks.covering(tiles.output_size), matrices)
+class Gather(_Winograd):
+    """Computes patches of a stencil's targets."""
+
+    def __init__(self, stencil: Stencil, blocks: Blocks, source: Source, weights: Pointer) -> None:
+        super().__init__(stencil, blocks, source)
+        self.weights, self.product = weights, Product(self.most_tiles, blocks.targets)
+        self.filters = _AtPoints(self.points, blocks.sources, blocks.targets)
+        self.outputs = _AtPoints(self.points, self.product.padded_rows, blocks.targets)
+        self.evenness = Evenness(self.staging.image, self.staging.size)
+        self.fallback = direct.Gather(stencil, replace(blocks, tile=None), source, weights)
+        self.sums = self.fallback.sums
+
+    def compute(self, patch: Patch) -> None:
+        stencil, blocks, width = self.stencil, self.blocks, patch.box.width
+        for number in loop(self.staging.count):
+            terms = self.staging.terms(patch, number)
+            self.load_inputs(patch, terms)
+            ragged = is_ragged(stencil.sources, blocks.sources)
+            self.evenness.add(patch.box.extent[0], terms.sources, number, ragged)
+            with when(changed(patch.key * self.staging.count + number)):
+                pack(self.taps, self.weights, stencil, blocks, patch, terms)
+                channels = (1, 1, 1, terms.sources)
+                filters = self.filters.tiles(channels)
+                change_basis(filters, self.weight_tiles(), channels, width, by=self.for_weights)
+            tables = self.tables(patch, terms)
+            for point in loop(math.prod(self.points)):
+                inputs = self.inputs.at(point).data
+                self.product(
+                    self.outputs.at(point), inputs, *tables, self.filters.at(point), number
+                )
+
+        tiles, back = self.tiles(patch), tuple(map(transposed, self.for_outputs))
+        change_basis(self.tiles_of(self.sums), self.outputs.tiles(tiles), tiles, width, by=back)
+        reach = blocks.reach(stencil, self.extent(patch), blocks.taps)
+        with when(
+            self.evenness.is_spoilt(self.sums, (patch.box.extent, width), reach, blocks.taps)
+        ):
+            self.fallback.compute(patch)
 
 
-def _to_points(x: Array, tiles: Window, matrices: list[np.ndarray]) -> Array:
-    x = tiles.pad(x)
-    for axis, matrix in enumerate(matrices):
-        position = 1 + 2 * axis
-        # Points are stored beside their tile, where a pass rereads what is still in the nearest
-        # cache. Only the last pass must store them outermost, for the matmul.
-        stored = axis if axis == tiles.rank - 1 else position + 1
-        x = lax.optimization_barrier(_combine(matrix, tiles.along(x, axis, position), stored))
-        x = jnp.moveaxis(x, stored, axis)
-    return x.reshape(math.prod(x.shape[: tiles.rank]), -1, x.shape[-1])
+class Correlate(_Winograd):
+    """Sums a block of a kernel's gradient over patches, and changes its basis once at the end."""
 
+    def __init__(self, stencil: Stencil, blocks: Blocks, source: Source) -> None:
+        super().__init__(stencil, blocks, source)
+        self.product = Product(blocks.sources, blocks.targets)
+        self.gradients = _AtPoints(self.points, self.most_tiles, blocks.targets)
+        self.sums = _AtPoints(self.points, self.product.padded_rows, blocks.targets)
 
-def _outputs_from_points(y: Array, tiles: Window) -> Array:
-    """`A^T y` for each tile: `(points, tiles, C) -> (N, *whole tiles, C)`."""
-    y = y.reshape(*tiles.size, -1, *tiles.output_size, y.shape[-1])
-    for axis, (points, outputs) in enumerate(zip(tiles.size, tiles.stride, strict=True)):
-        parts = jnp.unstack(lax.optimization_barrier(y))
-        y = _combine(_powers(points, outputs).T, parts, tiles.rank + 1 + axis)
-    size = (n * m for n, m in zip(tiles.output_size, tiles.stride, strict=True))
-    return y.reshape(-1, *size, y.shape[-1])
+    def add(self, patch: Patch, terms: Terms, gradient: Image, key: Index, adds: Index) -> None:
+        tiles, width = self.tiles(patch), patch.box.width
+        change_basis(
+            self.gradients.tiles(tiles), self.tiles_of(gradient), tiles, width, by=self.for_outputs
+        )
+        self.load_inputs(patch, terms)
+        by_tile, by_channel = self.tables(patch, terms)
+        for point in loop(math.prod(self.points)):
+            inputs, gradients = self.inputs.at(point).data, self.gradients.at(point)
+            self.product(self.sums.at(point), inputs, by_channel, by_tile, gradients, adds)
 
-
-def _combine(matrix: np.ndarray, parts: list[Array] | tuple[Array, ...], axis: int) -> Array:
-    """`matrix @ parts`, with the rows on a new `axis`. As products it is one fused loop."""
-    shape = [-1 if i == axis else 1 for i in range(parts[0].ndim + 1)]
-    terms = [
-        jnp.expand_dims(part, axis) * column.reshape(shape).astype(part.dtype)
-        for part, column in zip(parts, matrix.T, strict=True)
-    ]
-    return functools.reduce(jnp.add, terms)
-
-
-def _powers(points: int, coefficients: int) -> np.ndarray:
-    """The matrix that evaluates a polynomial at the points; at infinity, its top coefficient."""
-    finite = np.vander(_POINTS[: points - 1], coefficients, increasing=True)
-    return np.vstack([finite, np.eye(coefficients)[-1]])
-
-
-def _kernel_basis(window: Window, tiles: Window) -> np.ndarray:
-    """`G` for all axes at once: `(points, taps)`."""
-    return functools.reduce(np.kron, map(_powers, tiles.size, window.size))
-
-
-def _chunk_size(x: Array, conv: Convolution, tiles: Window) -> int:
-    if conv.sharded:
-        return len(x)
-    values = tiles.taps * math.prod(tiles.output_size) * (conv.inputs + conv.outputs)
-    return chunk_size(x.shape[0], values, tiles.taps * conv.inputs * conv.outputs)
+    def result(self, patch: Patch, terms: Terms) -> Image:
+        channels, back = (1, 1, 1, terms.sources), tuple(map(transposed, self.for_weights))
+        width = patch.box.width
+        change_basis(self.weight_tiles(), self.sums.tiles(channels), channels, width, by=back)
+        return self.taps

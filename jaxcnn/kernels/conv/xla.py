@@ -1,43 +1,69 @@
-"""XLA's own convolution: the path for GPUs and TPUs, and the reference for all the others.
-
-On a CPU its forward pass runs near the matmul rate, and so stays the choice where Winograd's does
-not pay. Its gradients are several times slower, and inside a loop slower again.
-"""
+"""XLA's own convolution: the plain form, for accelerators and exported programs."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxcnn.kernels.conv.problem import Algorithm, Convolution, Direction
+from jaxcnn.kernels.conv.problem import Convolution, Direction
+from jaxcnn.kernels.dtypes import widen
 
 
-def output(x: Array, w: Array, conv: Convolution) -> Array:
+def solve(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
+    """Compute `direction` from its operands."""
+    if direction is Direction.OUTPUT:
+        return _output(a, b, conv)
+    like = jnp.zeros_like(a, shape=conv.result_shape(direction, a.shape[0]))
+    if direction is Direction.INPUT:
+        return jax.linear_transpose(lambda x: _output(x, b, conv), like)(a)[0]
+    return jax.linear_transpose(lambda w: _output(a, w, conv), like)(b)[0]
+
+
+def solve_on_cpu(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
+    """For what the kernels do not take. In a loop, XLA's gradients run tens of times slower."""
+    if direction is Direction.KERNEL:
+        return _kernel_gradient_by_taps(widen(a), widen(b), conv).astype(a.dtype)
+    return solve(a, b, direction, conv)
+
+
+def _output(x: Array, w: Array, conv: Convolution) -> Array:
     window = conv.window
+    stride, gaps, padding = window.stride, None, window.padding
+    if conv.transposed:
+        stride, gaps, padding = (1,) * window.rank, window.stride, window.mirrored().padding
+        w = jnp.flip(w, range(window.rank))
     channels_last = (0, window.rank + 1, *range(1, window.rank + 1))
     kernel = (window.rank + 1, window.rank, *range(window.rank))
-    return lax.conv_general_dilated(
-        x,
-        w,
-        window.stride,
-        window.padding,
-        rhs_dilation=window.dilation,
-        dimension_numbers=lax.ConvDimensionNumbers(channels_last, kernel, channels_last),
-        feature_group_count=conv.groups,
-    )
+    with jax.default_matmul_precision(conv.precision):
+        return lax.conv_general_dilated(
+            x,
+            w,
+            stride,
+            padding,
+            lhs_dilation=gaps,
+            rhs_dilation=window.dilation,
+            dimension_numbers=lax.ConvDimensionNumbers(channels_last, kernel, channels_last),
+            feature_group_count=conv.groups,
+        )
 
 
-def input_grad(y: Array, w: Array, conv: Convolution) -> Array:
-    x = jnp.zeros_like(y, shape=conv.result_shape(Direction.INPUT, y.shape[0]))
-    return jax.linear_transpose(lambda x: output(x, w, conv), x)(y)[0]
+def _kernel_gradient_by_taps(x: Array, y: Array, conv: Convolution) -> Array:
+    """One matmul for each tap."""
+    window = conv.window
+    under, over = (y, x) if conv.transposed else (x, y)
+    padded = window.pad(under)
+    reach = (under.shape[0], *window.mirrored().input_size, under.shape[-1])
 
+    def in_groups(pixels: Array) -> Array:
+        return pixels.reshape(*pixels.shape[:-1], conv.groups, pixels.shape[-1] // conv.groups)
 
-def kernel_grad(x: Array, y: Array, conv: Convolution) -> Array:
-    w = jnp.zeros_like(y, shape=conv.kernel_shape)
-    return jax.linear_transpose(lambda w: output(x, w, conv), w)(y)[0]
+    def one_tap(start: Array) -> Array:
+        view = lax.dynamic_slice(padded, (np.int32(0), *jnp.unstack(start), np.int32(0)), reach)
+        view = view[(slice(None), *(slice(None, None, stride) for stride in window.stride))]
+        inputs, outputs = (over, view) if conv.transposed else (view, over)
+        axes = tuple(range(x.ndim - 1))
+        numbers = (axes, axes), ((x.ndim - 1,), (x.ndim - 1,))
+        return lax.dot_general(in_groups(inputs), in_groups(outputs), numbers).swapaxes(0, 1)
 
-
-ALGORITHMS: dict[Direction, Algorithm] = {
-    Direction.OUTPUT: output,
-    Direction.INPUT: input_grad,
-    Direction.KERNEL: kernel_grad,
-}
+    starts = np.array(list(np.ndindex(*window.size)), np.int32) * np.int32([window.dilation])
+    return lax.map(one_tap, starts).reshape(conv.kernel_shape)

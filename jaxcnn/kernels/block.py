@@ -1,0 +1,181 @@
+"""A run of layers as one pass over memory: a prologue, then a convolution, a pool or nothing."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxcnn.kernels.compiler import Buffers, launch
+from jaxcnn.kernels.conv import Convolution, convolve, cpu
+from jaxcnn.kernels.conv.stencil import Stencil
+from jaxcnn.kernels.dtypes import widen
+from jaxcnn.kernels.paired import Arrays, Shapes
+from jaxcnn.kernels.pool import Pool
+from jaxcnn.kernels.stream.images import Image, Ints, four_axes, is_ragged
+from jaxcnn.kernels.stream.prologue import Prologue, plain_moments
+from jaxcnn.kernels.stream.sinks import InputGradient, Output, measure
+from jaxcnn.kernels.stream.source import Source
+
+_WEIGHTS = "kernel", "bias"
+
+
+@dataclass(frozen=True)
+class Block:
+    """Its operands are `x`, the prologue's, and a convolution's `kernel` and optional `bias`."""
+
+    prologue: Prologue
+    operation: Convolution | Pool | None = None
+    #: Whether it also gives `y_mean` and `y_var`, each channel's moments. It needs an operation.
+    measures: bool = False
+
+    @property
+    def differentiable(self) -> Collection[str]:
+        return "x", "skip", "scale", "shift", *_WEIGHTS
+
+    @property
+    def hints(self) -> Collection[str]:
+        return ("mean", "var") if self.prologue.norm == "batch" else ()
+
+    @property
+    def treats_samples_apart(self) -> bool:
+        return not (self.measures or self.prologue.dropout or self.prologue.norm == "batch")
+
+    def plain(self, operands: Arrays) -> Arrays:
+        dtype, y = operands["x"].dtype, self.prologue.plain(operands)
+        if isinstance(self.operation, Convolution):
+            y = widen(convolve(y.astype(dtype), operands["kernel"].astype(dtype), self.operation))
+            if "bias" in operands:
+                y += lax.broadcast_to_rank(operands["bias"], y.ndim)
+        elif self.operation:
+            y = self.operation.plain(y)
+        moments = (
+            dict(zip(("y_mean", "y_var"), plain_moments(y), strict=True)) if self.measures else {}
+        )
+        return {"y": y.astype(dtype), **moments}
+
+    def shapes(self, x: Any, saving: bool) -> Shapes:
+        y = jax.ShapeDtypeStruct(self.output_shape(x.shape), x.dtype)
+        saved = self.operation.saved(y) if saving and isinstance(self.operation, Pool) else {}
+        return {"y": y, **(_moment_shapes(y) if self.measures else {}), **saved}
+
+    def output_shape(self, shape: Ints) -> Ints:
+        if isinstance(self.operation, Convolution):
+            return (shape[0], *self.operation.output_size, self.operation.outputs)
+        return (
+            (shape[0], *self.operation.window.output_size, shape[-1]) if self.operation else shape
+        )
+
+    def forward(self, operands: Arrays, saving: bool) -> Arrays:
+        shape, operation = operands["x"].shape, self.operation
+        *size, channels = self.output_shape(shape)
+
+        def body(buffers: Buffers) -> None:
+            source = self._source(buffers, shape)
+            if isinstance(operation, Convolution):
+                stencil = Stencil.of(operation, shape[0])
+                output = Output(buffers, stencil.target_size, channels)
+                cpu.gather(stencil, source, buffers["kernel"], output)
+            elif operation:
+                operation.forward(source, Output(buffers, four_axes(size), channels), buffers)
+            else:
+                y = Image(buffers["y"], source.image.steps)
+                for _, box in source.runs().tasks():
+                    source.load(box.within(y), box, is_ragged(channels))
+
+        return launch(self._name, body, operands, self.shapes(operands["x"], saving))
+
+    def backward(self, operands: Arrays, wanted: Collection[str]) -> Arrays:
+        gradients: Arrays = {}
+        if any(name in _WEIGHTS for name in wanted):
+            gradients |= self._weight_gradients(operands)
+        if any(name not in _WEIGHTS for name in wanted):
+            gradients |= self._input_gradients(operands)
+        return {name: gradients[f"d_{name}"] for name in wanted}
+
+    def _weight_gradients(self, operands: Arrays) -> Arrays:
+        assert isinstance(self.operation, Convolution)
+        shape = operands["x"].shape
+        stencil = Stencil.of(self.operation, shape[0])
+
+        def body(buffers: Buffers) -> None:
+            cpu.correlate(stencil, self._source(buffers, shape), buffers)
+
+        results = {f"d_{name}": operands[name] for name in _WEIGHTS if name in operands}
+        read = {name: array for name, array in operands.items() if name not in _WEIGHTS}
+        return launch("conv_kernel_gradient", body, read, results)
+
+    def _input_gradients(self, operands: Arrays) -> Arrays:
+        shape, operation = operands["x"].shape, self.operation
+
+        def body(buffers: Buffers) -> None:
+            source = self._source(buffers, shape)
+            sink = InputGradient(buffers, source)
+            if isinstance(operation, Convolution):
+                stencil = Stencil.of(operation, shape[0], backward=True)
+                gradient = Source(buffers, "d_y", stencil.source_size, operation.outputs)
+                cpu.gather(stencil, gradient, buffers["kernel"], sink)
+            elif operation:
+                operation.backward(source, sink, buffers)
+            else:
+                runs, d_y = source.runs(), Image(buffers["d_y"], source.image.steps)
+                sink.begin(runs.count)
+                for run, box in runs.tasks():
+                    sink.write(box.within(d_y), box, run, is_ragged(shape[-1]))
+                sink.finish()
+
+        names = (name for name in ("x", "skip", "scale", "shift") if name in operands)
+        results = {f"d_{name}": operands[name] for name in names}
+        if self.prologue == Prologue():
+            # Then `x` is not read, and XLA need not keep it until now.
+            operands = operands | {"x": operands["d_y"]}
+        return launch(f"{self._name}_gradient", body, operands, results)
+
+    def _source(self, buffers: Buffers, shape: Ints) -> Source:
+        size: Ints = (1, 1, 1, math.prod(shape[:-1]))
+        if isinstance(self.operation, Convolution):
+            size = Stencil.of(self.operation, shape[0]).source_size
+        elif self.operation:
+            size = four_axes(shape[:-1])
+        return Source(buffers, "x", size, shape[-1], self.prologue)
+
+    @property
+    def _name(self) -> str:
+        """What a profile calls the kernel."""
+        if isinstance(self.operation, Pool):
+            return f"{self.operation.reduction}_pool"
+        return "conv" if self.operation else "elementwise"
+
+
+@dataclass(frozen=True)
+class Measure:
+    """Gives the moments of `x` as `y_mean` and `y_var`."""
+
+    group_size: int = 1
+    differentiable = hints = ()
+    treats_samples_apart = False
+
+    def plain(self, operands: Arrays) -> Arrays:
+        mean, var = plain_moments(widen(operands["x"]), self.group_size)
+        return {"y_mean": mean, "y_var": var}
+
+    def shapes(self, x: Any, saving: bool) -> Shapes:
+        return _moment_shapes(x)
+
+    def forward(self, operands: Arrays, saving: bool) -> Arrays:
+        *size, channels = operands["x"].shape
+
+        def body(buffers: Buffers) -> None:
+            measure(buffers, math.prod(size), channels, self.group_size)
+
+        return launch("moments", body, operands, _moment_shapes(operands["x"]))
+
+    def backward(self, operands: Arrays, wanted: Collection[str]) -> Arrays:
+        raise AssertionError("Moments have only plain derivatives.")
+
+
+def _moment_shapes(x: Any) -> Shapes:
+    return dict.fromkeys(("y_mean", "y_var"), jax.ShapeDtypeStruct(x.shape[-1:], jnp.float32))

@@ -1,0 +1,151 @@
+"""Convolution by its definition, as a product with the pixels that each tap reads.
+
+It serves every stride, dilation and group count, near the processor's peak. The source pixels
+under a patch are copied to scratch memory with their padding, so the product has no edge cases.
+"""
+
+import math
+
+from jaxcnn.kernels.compiler import (
+    Index,
+    Pointer,
+    Size,
+    ceil_div,
+    changed,
+    index,
+    lanes,
+    loop,
+    maximum,
+    minimum,
+    scratch,
+    unravel,
+    when,
+)
+from jaxcnn.kernels.conv.product import MOST_ROWS, Product, Rows, list_offsets, new_table
+from jaxcnn.kernels.conv.stencil import Blocks, Patch, Stencil
+from jaxcnn.kernels.conv.weights import Terms, pack
+from jaxcnn.kernels.stream.images import Box, Image, box_counts, is_ragged, pitch_for
+from jaxcnn.kernels.stream.source import Source
+
+
+class Staging:
+    """The source pixels under a patch, in scratch memory, a block of terms at a time."""
+
+    def __init__(self, stencil: Stencil, blocks: Blocks, source: Source) -> None:
+        self.stencil, self.blocks, self.source = stencil, blocks, source
+        self.size = blocks.reach(stencil, blocks.box, blocks.taps)
+        self.image = Image.in_scratch(self.size, blocks.source_pitch(stencil), spare_pixels=1)
+        self._counts = (
+            *box_counts(stencil.most_taps, blocks.taps),
+            ceil_div(stencil.sources, blocks.sources),
+        )
+        #: How many blocks of terms there are.
+        self.count = math.prod(self._counts)
+
+    def terms(self, patch: Patch, number: Index) -> Terms:
+        """A block of terms. In a phase with few taps, it may be empty."""
+        *places, run = unravel(number, self._counts)
+        first_tap = tuple(
+            place * most for place, most in zip(places, self.blocks.taps, strict=True)
+        )
+        axes = zip(self.blocks.taps, patch.taps, first_tap, strict=True)
+        taps = tuple(maximum(0, minimum(most, count - first)) for most, count, first in axes)
+        source = run * self.blocks.sources
+        return Terms(
+            first_tap, taps, source, minimum(self.blocks.sources, self.stencil.sources - source)
+        )
+
+    def load(self, patch: Patch, terms: Terms, extent: tuple) -> None:
+        """Copy what `extent` targets read."""
+        stencil, blocks = self.stencil, self.blocks
+        moves = zip(stencil.axes, patch.origin, terms.first_tap, strict=True)
+        corner = tuple(origin + tap * axis.gap for axis, origin, tap in moves)
+        if stencil.channelwise:
+            channels, ragged = patch.box[2:4], is_ragged(stencil.targets, blocks.targets)
+        else:
+            channels = patch.group * stencil.sources + terms.source, terms.sources
+            ragged = is_ragged(stencil.sources, blocks.sources)
+        with when(index(math.prod((*extent, *terms.taps))) > 0):
+            reach = blocks.reach(stencil, extent, terms.taps)
+            box = Box(corner, reach, *channels, blocks.spacing(stencil))
+            self.source.stage(self.image, box, ragged)
+
+
+class _Direct:
+    def __init__(self, stencil: Stencil, blocks: Blocks, source: Source) -> None:
+        self.stencil, self.blocks = stencil, blocks
+        self.staging = Staging(stencil, blocks, source)
+        self.pitch = pitch_for(blocks.targets)
+        self.most_pixels = math.prod(blocks.box)
+        self.most_terms = math.prod(blocks.taps) * blocks.sources
+        self._pixels, self._terms = new_table(self.most_pixels), new_table(self.most_terms)
+
+    def _steps(self, distances: list[int]) -> tuple:
+        spacings = self.blocks.spacing(self.stencil)
+        return self.staging.image.every(
+            [d // s for d, s in zip(distances, spacings, strict=True)]
+        ).steps
+
+    def pixel_table(self, extent: tuple) -> tuple[Pointer, Size]:
+        """Where each target's first tap reads, up to the last target in `extent`."""
+        with when(changed(index(0))):
+            strides = [axis.stride for axis in self.stencil.axes]
+            list_offsets(self._pixels, self.blocks.box, self._steps(strides))
+        last = index(0)
+        for length, most in zip(extent, self.blocks.box, strict=True):
+            last = last * most + (length - 1)
+        return self._pixels, (index(math.prod(extent)) > 0).choose(last + 1, 0)
+
+    def term_table(self, terms: Terms, key: Index) -> tuple[Pointer, Size]:
+        """How far from there each term reads."""
+        with when(changed(key)):
+            gaps = [axis.gap for axis in self.stencil.axes]
+            list_offsets(self._terms, terms.extent, (*self._steps(gaps)[1:], 1))
+        return self._terms, math.prod(terms.extent)
+
+
+class Gather(_Direct):
+    """Computes patches of a stencil's targets."""
+
+    def __init__(self, stencil: Stencil, blocks: Blocks, source: Source, weights: Pointer) -> None:
+        super().__init__(stencil, blocks, source)
+        self.weights, self.packed = weights, scratch((self.most_terms + lanes()) * self.pitch)
+        self.sums = Image.in_scratch(blocks.box, self.pitch, spare_pixels=MOST_ROWS)
+
+    def compute(self, patch: Patch) -> None:
+        product = Product(self.most_pixels, self.blocks.targets, self.stencil.channelwise)
+        sums, packed = Rows(self.sums.data, self.pitch), Rows(self.packed, self.pitch)
+        pixels = self.pixel_table(patch.box.extent)
+        for number in loop(self.staging.count):
+            terms, key = self.staging.terms(patch, number), patch.key * self.staging.count + number
+            self.staging.load(patch, terms, patch.box.extent)
+            with when(changed(key)):
+                target = Image.dense(self.packed, terms.extent, self.pitch)
+                pack(target, self.weights, self.stencil, self.blocks, patch, terms)
+            offsets = self.term_table(terms, key)
+            product(sums, self.staging.image.data, pixels, offsets, packed, adds=number)
+
+
+class Correlate(_Direct):
+    """Sums a block of a kernel's gradient over patches."""
+
+    def __init__(self, stencil: Stencil, blocks: Blocks, source: Source) -> None:
+        super().__init__(stencil, blocks, source)
+        self._sums = scratch((self.most_terms + MOST_ROWS) * self.pitch)
+
+    def extent(self, patch: Patch) -> tuple:
+        """How many pixels of the target's gradient `add` reads: one unbroken run of the box's."""
+        # A phase may be one short of the others. Zeros then fill out its rows.
+        axes = zip(patch.box.extent, self.blocks.box, self.stencil.phase_size, strict=True)
+        return tuple(most if most == whole else length for length, most, whole in axes)
+
+    def add(self, patch: Patch, terms: Terms, gradient: Image, key: Index, adds: Index) -> None:
+        extent = self.extent(patch)
+        self.staging.load(patch, terms, extent)
+        product = Product(self.most_terms, self.blocks.targets, self.stencil.channelwise)
+        tables = self.term_table(terms, key), self.pixel_table(extent)
+        sums, factors = Rows(self._sums, self.pitch), Rows(gradient.data, self.pitch)
+        product(sums, self.staging.image.data, *tables, factors, adds)
+
+    def result(self, patch: Patch, terms: Terms) -> Image:
+        return Image.dense(self._sums, terms.extent, self.pitch)

@@ -1,5 +1,0 @@
-"""Moved to `jaxcnn.core.geometry`."""
-
-from jaxcnn.core.geometry import Geometry
-
-__all__ = ["Geometry"]
