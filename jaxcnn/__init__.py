@@ -9,9 +9,11 @@ from jaxcnn.analysis.summary import summary
 from jaxcnn.core import ops
 from jaxcnn.core.combinators import parallel, residual, serial
 from jaxcnn.core.errors import LayerError
+from jaxcnn.core.features import features
 from jaxcnn.core.layer import Layer, layer
 from jaxcnn.core.matching import transfer, with_weights
 from jaxcnn.core.mode import Mode, eval_mode, train_mode
+from jaxcnn.core.module import module
 from jaxcnn.core.stateless import stateless
 from jaxcnn.core.wrappers import frozen, remat, replace, shared
 from jaxcnn.inference import evaluate, predict
@@ -34,6 +36,7 @@ from jaxcnn.layers.activations import (
     tanh,
     threshold_relu,
 )
+from jaxcnn.layers.attention import squeeze_excite
 from jaxcnn.layers.augmentation import (
     color_jitter,
     random_affine,
@@ -53,6 +56,7 @@ from jaxcnn.layers.pool import (
     max_pool,
 )
 from jaxcnn.layers.recurrent import gru, lstm, rnn
+from jaxcnn.layers.resizing import resize
 from jaxcnn.layers.scaling import cast, normalize, rescale
 from jaxcnn.layers.shaping import flatten, identity, pad, reshape, select, upsample
 from jaxcnn.layers.structured import btt_dense, low_rank_dense, monarch_dense, scale_by_structure
@@ -97,6 +101,7 @@ __all__ = [
     "eval_mode",
     "evaluate",
     "export",
+    "features",
     "fit",
     "flatten",
     "frozen",
@@ -122,6 +127,7 @@ __all__ = [
     "lstm",
     "max_pool",
     "models",
+    "module",
     "monarch_dense",
     "normalize",
     "ops",
@@ -142,6 +148,7 @@ __all__ = [
     "rescale",
     "reshape",
     "residual",
+    "resize",
     "rnn",
     "saliency",
     "save",
@@ -152,6 +159,7 @@ __all__ = [
     "sigmoid",
     "silu",
     "softmax",
+    "squeeze_excite",
     "stateless",
     "summary",
     "sweep",

@@ -11,7 +11,8 @@ from jaxcnn.core import ops
 from jaxcnn.core.container import Call, container, name_children
 from jaxcnn.core.deferred import Deferred, finish
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.layer import Layer
+from jaxcnn.core.layer import Layer, afresh
+from jaxcnn.core.mode import Mode
 from jaxcnn.core.ops import Merge
 from jaxcnn.core.shapes import PyTree, describe
 from jaxcnn.kernels.dtypes import widen
@@ -40,40 +41,50 @@ def residual(body: Layer, shortcut: Layer | None = None) -> Layer:
     return container("residual", ops.Residual(), name_children((), named), _add_shortcut)
 
 
-def parallel(*branches: Layer, merge: Merge = "concat", **named: Layer) -> Layer:
+def parallel(
+    *branches: Layer, merge: Merge | Callable[..., PyTree] = "concat", **named: Layer
+) -> Layer:
     """Give the input to every branch, and merge their outputs.
 
     `merge` is `"concat"` (on the channel axis), `"sum"`, `"product"` (axes of length 1 broadcast,
-    for gates), `"dict"` (keyed by the branches' names) or `None` (a tuple).
+    for gates), `"dict"` (keyed by the branches' names), `None` (a tuple), or a function, which
+    gets the outputs as its arguments.
 
     Example:
         >>> model = jc.parallel(jc.conv(8, 1), jc.conv(4, 3))
         >>> jc.summary(model, (1, 5, 5, 3)).output.shape
         (1, 5, 5, 12)
     """
-    if not isinstance(merge, str | None) or merge not in _MERGES:
-        raise LayerError(f"merge must be one of {list(_MERGES)}, but got {merge!r}.", "parallel")
+    if not (callable(merge) or (isinstance(merge, str | None) and merge in _MERGES)):
+        raise LayerError(
+            f"merge must be one of {list(_MERGES)} or a function, but got {merge!r}.", "parallel"
+        )
     children = name_children(branches, named)
     if not children:
         raise LayerError("needs at least one branch.", "parallel")
 
-    def wire(children: Mapping[str, Layer], call: Call, x: PyTree) -> PyTree:
+    def wire(children: Mapping[str, Layer], call: Call, x: PyTree, mode: Mode) -> PyTree:
         x = finish(x)
         outputs = {name: call(name, x) for name in children}
         if merge != "sum":
             outputs = {name: finish(y) for name, y in outputs.items()}
-        return _MERGES[merge](outputs)
+        return (
+            _combine(afresh(merge), *outputs.values())
+            if callable(merge)
+            else _MERGES[merge](outputs)
+        )
 
-    return container("parallel", ops.Parallel(merge), children, wire, merge=merge)
+    op = ops.Branches(merge) if callable(merge) else ops.Parallel(merge)
+    return container("parallel", op, children, wire, {"merge": merge})
 
 
-def _chain(children: Mapping[str, Layer], call: Call, x: PyTree) -> PyTree:
+def _chain(children: Mapping[str, Layer], call: Call, x: PyTree, mode: Mode) -> PyTree:
     for name in children:
         x = call(name, x)
     return x
 
 
-def _add_shortcut(children: Mapping[str, Layer], call: Call, x: PyTree) -> PyTree:
+def _add_shortcut(children: Mapping[str, Layer], call: Call, x: PyTree, mode: Mode) -> PyTree:
     x = finish(x)
     y, skip = call("body", x), call("shortcut", x) if "shortcut" in children else x
     if describe(y) != describe(skip):
@@ -107,10 +118,11 @@ def _product(outputs: dict[str, PyTree]) -> PyTree:
     one_rank = len({len(shape) for shape in shapes}) == 1
     if not one_rank or any(len(set(lengths) - {1}) > 1 for lengths in zip(*shapes, strict=True)):
         raise LayerError(f"needs axes that are equal or of length 1, but got {describe(outputs)}.")
-    return _combine(_multiply, *outputs.values())
+    return _combine(multiply, *outputs.values())
 
 
-def _multiply(*arrays: jax.Array) -> jax.Array:
+def multiply(*arrays: jax.Array) -> jax.Array:
+    """The product, in which axes of length 1 broadcast."""
     dtype = jnp.result_type(*arrays)
     if jnp.issubdtype(dtype, jnp.floating):
         # A gate's gradient is a sum over all the positions that it is broadcast to.

@@ -2,9 +2,13 @@
 
 import collections
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, Protocol
 
+import jax
 from jax import Array
+from jax.extend.core import get_opaque_trace_state
 
 from jaxcnn.core import ops
 from jaxcnn.core.contract import require_only
@@ -12,15 +16,29 @@ from jaxcnn.core.deferred import defer, finish, like
 from jaxcnn.core.errors import LayerError, inside
 from jaxcnn.core.fingerprint import fingerprint
 from jaxcnn.core.layer import Layer, Params, State, as_layer, output_shape
-from jaxcnn.core.mode import Mode, fold
+from jaxcnn.core.mode import MissingKeyError, Mode, eval_mode, fold
 from jaxcnn.core.printing import format_value
 from jaxcnn.core.shapes import PyTree
 
-#: `call(name, x)` gives that child's output. It, and a container's input, may be deferred: a wiring
-#: must `finish` such a value before it computes with it, or gives it to a second child.
-Call = Callable[[str, PyTree], PyTree]
+_NESTED = "inside a JAX transformation, such as lax.scan, lax.cond or vmap"
+
+
+class Call(Protocol):
+    """Gives a child's output; `mode` stands in for the container's.
+
+    The output, and a container's input, may be deferred: a wiring must `finish` such a value
+    before it computes with it, or gives it to a second child.
+    """
+
+    def __call__(self, name: str, x: PyTree, mode: Mode | None = None) -> PyTree: ...
+
+
 #: Routes a container's input through its children, by `call`.
-Wiring = Callable[[Mapping[str, Layer], Call, PyTree], PyTree]
+Wiring = Callable[[Mapping[str, Layer], Call, PyTree, Mode], PyTree]
+#: Gives each child's `(params, state)`, from a key and the shapes of the container's input.
+InitChildren = Callable[
+    [Mapping[str, Layer], Wiring, Array, PyTree], Mapping[str, tuple[Params, State]]
+]
 
 
 def name_children(positional: Iterable[Any], named: Mapping[str, Any]) -> dict[str, Layer]:
@@ -35,40 +53,38 @@ def name_children(positional: Iterable[Any], named: Mapping[str, Any]) -> dict[s
 
 
 def container(
-    kind: str, op: ops.Op, children: Mapping[str, Layer], wire: Wiring, **settings: Any
+    kind: str,
+    op: ops.Op,
+    children: Mapping[str, Layer],
+    wire: Wiring,
+    settings: Mapping[str, Any] = MappingProxyType({}),
+    *,
+    init_children: InitChildren | None = None,
+    arguments: Callable[[Mapping[str, Layer]], list[str]] | None = None,
 ) -> Layer:
-    """A layer that routes its input through `children` with `wire`, calling each child once.
+    """A layer that routes its input through `children` with `wire`.
 
     `wire` must depend on nothing but the type of `op` and `settings`, which make the fingerprint.
+    Without `init_children`, it must call each child once, and take shapes in place of arrays.
     """
 
     def init(key: Array, x: PyTree) -> tuple[Params, State]:
-        params: Params = {}
-        state: State = {}
-
-        def call(name: str, x: PyTree) -> PyTree:
-            with inside(name):
-                params[name], state[name] = children[name].init(fold(key, name), x)
-                return output_shape(children[name], params[name], state[name], x)
-
-        wire(children, call, x)
+        trees = (init_children or _init_in_turn)(children, wire, key, x)
+        params = {name: params for name, (params, _) in trees.items()}
+        state = {name: state for name, (_, state) in trees.items()}
         return _without_empty(params), _without_empty(state)
 
     def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
-        updated: State = {}
-
-        def call(name: str, x: PyTree) -> PyTree:
-            given = defer(x) if children[name].fuses else finish(x)
-            with inside(name):
-                y, updated[name] = children[name].apply(
-                    params.get(name, {}), state.get(name, {}), given, mode.fold(name)
-                )
-            return y
-
-        y = wire(children, call, x)
+        call = _Calls(children, params, dict(state), mode)
+        y = wire(children, call, x, mode)
         require_only("params", params, children)
         require_only("state", state, children)
-        return like(x, y), _without_empty(updated)
+        return like(x, y), _without_empty(call.state)
+
+    def rebuild(others: Mapping[str, Layer]) -> Layer:
+        return container(
+            kind, op, others, wire, settings, init_children=init_children, arguments=arguments
+        )
 
     inner = {name: child.fingerprint for name, child in children.items()}
     return Layer(
@@ -77,12 +93,72 @@ def container(
         kind,
         settings,
         children,
-        rebuild=lambda others: container(kind, op, others, wire, **settings),
+        rebuild,
         op=op,
         fuses=True,
         fingerprint=fingerprint(type(op), tuple(settings.items()), inner=inner),
-        arguments=lambda: _arguments(children, settings),
+        arguments=lambda: arguments(children) if arguments else _arguments(children, settings),
     )
+
+
+def _init_in_turn(
+    children: Mapping[str, Layer], wire: Wiring, key: Array, x: PyTree
+) -> dict[str, tuple[Params, State]]:
+    trees = {}
+
+    def call(name: str, x: PyTree, mode: Mode | None = None) -> PyTree:
+        with inside(name):
+            trees[name] = children[name].init(fold(key, name), x)
+            return output_shape(children[name], *trees[name], x)
+
+    wire(children, call, x, eval_mode())
+    return trees
+
+
+@dataclass
+class _Calls:
+    """The `Call` of one `apply`. It gives each call its own key, and the child's latest state."""
+
+    children: Mapping[str, Layer]
+    params: Params
+    state: State
+    mode: Mode
+    counts: collections.Counter[str] = field(default_factory=collections.Counter)
+    trace: object = field(default_factory=get_opaque_trace_state)
+
+    def __call__(self, name: str, x: PyTree, mode: Mode | None = None) -> PyTree:
+        child, state = self.children[name], self.state.get(name, {})
+        is_nested = get_opaque_trace_state() != self.trace
+        if mode is None:
+            # A loop's body is traced once, so one key would give every round the same draw.
+            mode = Mode(self.mode.training) if is_nested else self.mode
+        mode = mode.fold(f"{name}/{self.counts[name]}" if self.counts[name] else name)
+        self.counts[name] += 1
+
+        given = defer(x) if child.fuses else finish(x)
+        with inside(name):
+            try:
+                y, updated = child.apply(self.params.get(name, {}), state, given, mode)
+            except MissingKeyError as error:
+                if is_nested:
+                    error.problem = (
+                        f"is random, and runs {_NESTED}. Give each round a key of its own: "
+                        f"m.{name}(x, mode=m.mode.fold(index))."
+                    )
+                raise
+            if not is_nested:
+                self.state[name] = updated
+            elif not _is_unchanged(state, updated):
+                raise LayerError(
+                    f"updates its state {_NESTED}, where the update would be lost. Use a Python "
+                    f"loop, jnp.where or jc.remat instead, or a layer with no state.",
+                    child.kind,
+                )
+        return y
+
+
+def _is_unchanged(state: State, updated: State) -> bool:
+    return list(map(id, jax.tree.leaves(state))) == list(map(id, jax.tree.leaves(updated)))
 
 
 def _automatic_names(layers: Iterable[Layer]) -> list[str]:

@@ -15,6 +15,7 @@ from jaxcnn.core.errors import LayerError
 from jaxcnn.core.fingerprint import fingerprint
 from jaxcnn.core.mode import Mode, eval_mode
 from jaxcnn.core.ops import Op
+from jaxcnn.core.paths import layer_at, walk
 from jaxcnn.core.printing import format_arguments, format_call, format_value
 from jaxcnn.core.settings import require_flag
 from jaxcnn.core.shapes import PyTree, abstract
@@ -96,6 +97,13 @@ class Layer:
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.init, self.apply))
+
+    def __getitem__(self, path: str) -> "Layer":
+        """The layer at `path`, such as `"body/stage_2"`."""
+        return layer_at(self, path)
+
+    def __contains__(self, path: object) -> bool:
+        return any(path == known for known, _ in walk(self))
 
     def __repr__(self) -> str:
         named = [f"{name}={format_value(value)}" for name, value in self.settings.items()]
@@ -217,7 +225,7 @@ def as_layer(candidate: Any) -> Layer:
     """`candidate`, a layer or a bare `(init, apply)` pair, as a `Layer`."""
     if isinstance(candidate, Layer):
         return candidate
-    if isinstance(candidate, tuple) and len(candidate) == 2 and all(map(callable, candidate)):
+    if is_pair(candidate):
         return Layer(*candidate)
     if is_factory(candidate):
         parameters = inspect.signature(candidate).parameters.values()
@@ -230,6 +238,11 @@ def as_layer(candidate: Any) -> Layer:
     else:
         fix = "Layers come from calls such as jc.dense(10)."
     raise TypeError(f"Expected a layer, but got {format_value(candidate):.80}. {fix}")
+
+
+def is_pair(candidate: Any) -> bool:
+    """Whether `candidate` is a bare `(init, apply)`."""
+    return isinstance(candidate, tuple) and len(candidate) == 2 and all(map(callable, candidate))
 
 
 def is_factory(candidate: Any) -> bool:

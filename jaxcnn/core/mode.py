@@ -12,6 +12,10 @@ from jax.typing import ArrayLike
 from jaxcnn.core.errors import LayerError
 
 
+class MissingKeyError(LayerError):
+    """A random layer was given a mode with no key."""
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Mode:
@@ -28,7 +32,7 @@ class Mode:
         """The key, for a layer that cannot do without one."""
         if self.key is None:
             maker = "train_mode" if self.training else "eval_mode"
-            raise LayerError(f"is random, but the mode has no key. Pass jc.{maker}(key).")
+            raise MissingKeyError(f"is random, but the mode has no key. Pass jc.{maker}(key).")
         return self.key
 
 

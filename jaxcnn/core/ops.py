@@ -13,8 +13,9 @@ Example:
     (7, 7)
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -98,6 +99,27 @@ class Parallel(Op):
 
 
 @dataclass(frozen=True)
+class Branches(Op):
+    """Every child on the same input, and their outputs given to a function that may do anything."""
+
+    merge: Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Module(Op):
+    """Its children, called by a function that may do anything between the calls."""
+
+    forward: Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Features(Op):
+    """The outputs of the wrapped layer's layers at `paths`, as a dict."""
+
+    paths: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Frozen(Op):
     """The wrapped layer in eval mode, with all its weights in state."""
 
@@ -142,6 +164,15 @@ class Dense(Op):
     #: `Identity()` if there is none, and `None` if it is opaque.
     activation: Op | None
     use_bias: bool = True
+
+
+@dataclass(frozen=True)
+class SqueezeExcite(Global):
+    """The input times a gate for each channel. Params: the dense layers `reduce` and `expand`."""
+
+    #: What follows each of the two, as in `Dense`.
+    activation: Op | None
+    gate: Op | None
 
 
 @dataclass(frozen=True)
@@ -253,6 +284,15 @@ class Upsample(Op):
 
     factors: tuple[int, ...]
     method: str = "nearest"
+
+
+@dataclass(frozen=True)
+class Resize(Op):
+    """In eval mode, the spatial axes resampled to `size`."""
+
+    size: tuple[int, ...]
+    method: str = "linear"
+    antialias: bool = False
 
 
 # Shapes and dtypes.

@@ -1,12 +1,18 @@
 """Paths such as `body/conv_1`, in trees of arrays and in models."""
 
+from __future__ import annotations
+
+import difflib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
-from jaxcnn.core.layer import Layer
+from jaxcnn.core.errors import LayerError
 from jaxcnn.core.shapes import PyTree
+
+if TYPE_CHECKING:
+    from jaxcnn.core.layer import Layer
 
 
 def join(*names: str) -> str:
@@ -45,6 +51,22 @@ def walk(model: Layer, path: str = "") -> Iterator[tuple[str, Layer]]:
     yield path, model
     for name, child in model.children.items():
         yield from walk(child, join(path, name))
+
+
+def layer_at(model: Layer, path: str) -> Layer:
+    if not isinstance(path, str):
+        raise TypeError(
+            f"Layers are found by path, such as {next(iter(model.children), 'head')!r}, "
+            f"but got {path!r}. For the two functions, write init, apply = layer."
+        )
+    layer = model
+    for name in path.split("/") if path else ():
+        if name not in layer.children:
+            paths = [known for known, _ in walk(model)]
+            near = difflib.get_close_matches(path, paths, cutoff=0.5) or list(model.children)
+            raise LayerError(f"The model has no layer at {path!r}. Try {near}, or see jc.summary.")
+        layer = layer.children[name]
+    return layer
 
 
 def rewrite(model: Layer, fn: Callable[[str, Layer], Layer], path: str = "") -> Layer:

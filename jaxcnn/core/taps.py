@@ -3,14 +3,16 @@
 from collections.abc import Callable, Collection
 
 import jax
+from jax.extend.core import get_opaque_trace_state
 
 from jaxcnn.core import ops
+from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer, Params, State, init_shapes
 from jaxcnn.core.matching import arrange, check_weights, one_tree
 from jaxcnn.core.mode import Mode, eval_mode
-from jaxcnn.core.paths import rewrite, walk
+from jaxcnn.core.paths import layer_at, rewrite, walk
 from jaxcnn.core.shapes import PyTree, abstract
-from jaxcnn.core.wrappers import require_path, wrapper
+from jaxcnn.core.wrappers import wrapper
 
 #: `tap(path, x, y)` sees a layer's input and output, and gives the output to go on with.
 Tap = Callable[[str, PyTree, PyTree], PyTree]
@@ -27,23 +29,32 @@ def run_tapped(
 ) -> PyTree:
     """The model's output, with `tap` after the layers at `paths` and nothing fused."""
     for path in paths:
-        require_path(model, path)
+        layer_at(model, path)
     check_weights(model, params, state, x, "The weights do not fit the model")
 
     def attach(path: str, layer: Layer) -> Layer:
-        if path not in paths and layer.children:
-            return layer
+        return layer if path not in paths and layer.children else tapped(path, layer)
 
+    def tapped(path: str, layer: Layer) -> Layer:
         def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
             y, updated = layer.apply(params, state, x, mode)
             return tap(path, x, y) if path in paths else y, updated
 
-        # It has no op, so `serial` neither moves it nor fuses it with its neighbours.
-        return Layer(layer.init, apply, layer.kind)
+        # A wrapper takes no deferred values, so it is not fused with its neighbours.
+        return wrapper(lambda other: tapped(path, other), None, layer, layer.init, apply)
 
     thawed = thaw(model)
     params, state = arrange(one_tree(params, state), *init_shapes(thawed, x))
     return rewrite(thawed, attach).apply(params, state, x, mode)[0]
+
+
+def require_reachable(trace: object) -> None:
+    """Refuse to take a value out of a trace other than `trace`, which JAX would not allow."""
+    if get_opaque_trace_state() != trace:
+        raise LayerError(
+            "runs inside a JAX transformation, such as lax.scan, lax.cond or vmap, so its output "
+            "cannot be read. Ask for the module around it, or use a Python loop."
+        )
 
 
 def leaf_shapes(model: Layer, x: PyTree) -> dict[str, list[tuple[PyTree, PyTree]]]:

@@ -1,6 +1,5 @@
 """Layers around one layer, which keep its names, paths and keys; and surgery on models."""
 
-import difflib
 from collections.abc import Callable
 
 import jax
@@ -12,7 +11,7 @@ from jaxcnn.core.fingerprint import fingerprint
 from jaxcnn.core.layer import Apply, Init, Layer, Params, State, afresh, as_layer, init_shapes
 from jaxcnn.core.matching import one_tree
 from jaxcnn.core.mode import Mode
-from jaxcnn.core.paths import flatten_paths, rewrite, unflatten_paths, walk
+from jaxcnn.core.paths import flatten_paths, layer_at, rewrite, unflatten_paths
 from jaxcnn.core.shapes import PyTree, describe
 
 
@@ -91,19 +90,12 @@ def replace(model: Layer, path: str, fn: Callable[[Layer], Layer]) -> Layer:
         serial(dense(8), head=dense(2))
     """
     model = as_layer(model)
-    require_path(model, path)
+    layer_at(model, path)
     if not callable(fn):
         raise TypeError(
             "replace takes a function of the old layer, as in lambda old: jc.dense(10)."
         )
     return rewrite(model, lambda at, layer: as_layer(fn(layer)) if at == path else layer)
-
-
-def require_path(model: Layer, path: str) -> None:
-    paths = [known for known, _ in walk(model)]
-    if path not in paths:
-        near = difflib.get_close_matches(str(path), paths, cutoff=0.5) or list(model.children)
-        raise LayerError(f"The model has no layer at {path!r}. Try {near}, or see jc.summary.")
 
 
 def wrapper(

@@ -1,6 +1,7 @@
 """Loading a PyTorch `state_dict` into the matching jaxcnn model. PyTorch itself is not needed."""
 
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from jaxcnn.core.paths import join, leaves_under, unflatten_paths, walk
 from jaxcnn.core.shapes import PyTree
 from jaxcnn.core.taps import leaf_shapes
 from jaxcnn.io.state_dict import Tensors, keeps_its_order, running_order, split_modules
+from jaxcnn.layers.dense import dense
 from jaxcnn.layers.patches import Patches
 
 Shape = tuple[int, ...]
@@ -120,18 +122,22 @@ def _torchvision_googlenet(
 def _slots(model: Layer, x: PyTree) -> list[Slot]:
     """The layers with weights, in running order."""
     calls, weights = leaf_shapes(model, x), one_tree(*init_shapes(model, x))
-    slots = []
+    slots: list[Slot] = []
+    first_call: dict[str, int] = {}
+    for index, leaf in enumerate(calls):
+        for path in itertools.accumulate(leaf.split("/"), join):
+            first_call.setdefault(path, index)
 
     def follow(layer: Layer, path: str, features: Features) -> Features:
         if not layer.children:
             if own := leaves_under(weights, path):
-                slots.append(Slot(path, layer, {n: w.shape for n, w in own.items()}, features))
+                slots.extend(_leaf_slots(layer, path, own, features))
             before, after = (_first_shape(tree) for tree in calls[path][0])
             return _features_after(layer.op, path, before, after, features)
 
         is_chain, ends = isinstance(layer.op, ops.Serial), []
-        for name, child in layer.children.items():
-            ends.append(follow(child.core, join(path, name), features))
+        for name in sorted(layer.children, key=lambda name: first_call[join(path, name)]):
+            ends.append(follow(layer.children[name].core, join(path, name), features))
             features = ends[-1] if is_chain else features
         if isinstance(layer.op, ops.Residual) and len(ends) == 1:
             ends.insert(0, features)
@@ -143,6 +149,16 @@ def _slots(model: Layer, x: PyTree) -> list[Slot]:
 
     follow(model.core, "", Features())
     return slots
+
+
+def _leaf_slots(layer: Layer, path: str, weights: dict[str, Any], features: Features) -> list[Slot]:
+    if isinstance(layer.op, ops.SqueezeExcite):
+        slots = []
+        for name in ("reduce", "expand"):
+            part = leaves_under(weights, name)
+            slots += _leaf_slots(dense(part["bias"].size), join(path, name), part, Features())
+        return slots
+    return [Slot(path, layer, {name: weight.shape for name, weight in weights.items()}, features)]
 
 
 def _first_shape(tree: PyTree) -> Shape:

@@ -14,6 +14,10 @@ def _on(shape, **layers):
     }
 
 
+def _twice(m, x):
+    return x + m.step(jnp.sin(m.step(x)))
+
+
 _PLAIN = "relu relu6 gelu silu hard_silu sigmoid hard_sigmoid tanh softmax log_softmax identity"
 
 CATALOGUE = {
@@ -74,6 +78,12 @@ CATALOGUE = {
         random_affine=lambda value: jc.random_affine(rotate=90 * value, translate=value),
         random_erase=jc.random_erase,
         color_jitter=lambda value: jc.color_jitter(value, value, value, value),
+        squeeze_excite=jc.squeeze_excite(2, activation=jc.silu()),
+        resize=jc.resize((7, 4)),
+        module=lambda rate: jc.module(_twice, step=jc.serial(jc.dense(3), jc.dropout(rate))),
+        features=jc.serial(
+            jc.features(jc.serial(a=jc.dense(2), b=jc.tanh()), ["a"]), jc.select("a")
+        ),
         residual=jc.residual(jc.dense(3)),
         parallel=jc.parallel(jc.dense(2), jc.identity()),
         remat=lambda rate: jc.remat(jc.serial(jc.dense(2), jc.dropout(rate))),

@@ -1,0 +1,70 @@
+"""Attention over channels and over positions."""
+
+from collections.abc import Callable, Mapping
+
+import jax
+from jax import Array
+
+from jaxcnn.core import ops
+from jaxcnn.core.combinators import multiply, serial
+from jaxcnn.core.layer import Layer, Params, Sketch, State, factory
+from jaxcnn.core.mode import Mode
+from jaxcnn.core.shapes import PyTree
+from jaxcnn.layers.base import require_float, require_rank
+from jaxcnn.layers.dense import dense
+from jaxcnn.layers.pool import global_avg_pool
+from jaxcnn.layers.sharding import keep_batch_sharding
+
+Activation = Callable[[Array], Array] | Layer
+
+
+@factory
+def squeeze_excite(
+    features: int, *, activation: Activation = jax.nn.relu, gate: Activation = jax.nn.sigmoid
+) -> Layer:
+    """Scale each channel by a gate, which two dense layers work out from the channels' means.
+
+    The first has `features` outputs and `activation`; the second has one for each channel, and
+    `gate`. Params: `reduce` and `expand`, each with a `kernel` and a `bias`.
+
+    Example:
+        >>> jc.summary(jc.squeeze_excite(4), (1, 8, 8, 16)).total_params
+        148
+    """
+    reduce = dense(features, activation)
+
+    def build(channels: int) -> Layer:
+        gates = serial(global_avg_pool(keep_axes=True), reduce=reduce, expand=dense(channels, gate))
+
+        def apply(params: Params, state: State, x: Array, mode: Mode) -> tuple[Array, State]:
+            return multiply(x, gates.apply(params, state, x, mode)[0]), {}
+
+        return Layer(gates.init, apply, "squeeze_excite")
+
+    op = ops.SqueezeExcite(_activation_of(reduce), _activation_of(dense(1, gate)))
+    return _sized(build, op, {"reduce": (None, features), "expand": (features, None)})
+
+
+def _activation_of(layer: Layer) -> ops.Op | None:
+    assert isinstance(layer.op, ops.Dense)
+    return layer.op.activation
+
+
+def _sized(build: Callable[[int], Layer], op: ops.Op, kernels: Mapping[str, Sketch]) -> Layer:
+    """The layer `build(channels)`, as one leaf. It holds dense layers with these `kernels`."""
+
+    def built_for(x: PyTree) -> Layer:
+        require_rank(require_float(x).shape, 3, "(batch, *spatial axes, channels)")
+        return build(x.shape[-1])
+
+    def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
+        return built_for(x).apply(params, state, x, mode)
+
+    shapes = {f"params/{name}/kernel": shape for name, shape in kernels.items()}
+    shapes |= {f"params/{name}/bias": shape[1:] for name, shape in kernels.items()}
+    return Layer(
+        lambda key, x: built_for(x).init(key, x),
+        keep_batch_sharding(apply),
+        op=op,
+        weight_shapes=shapes,
+    )
