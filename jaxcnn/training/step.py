@@ -1,5 +1,6 @@
 """One step of training, as a pure function."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer, Params, State, as_layer
 from jaxcnn.core.mode import as_key, fold, train_mode
 from jaxcnn.core.printing import format_value
@@ -101,7 +103,8 @@ class Trainer:
             return self._idle_update(start._replace(opt_state=opt_state), jnp.float32(0))
 
         if any(leaf.ndim == 0 or not is_float(leaf) for leaf in jax.tree.leaves(state)):
-            state = widened(next_state, state, abstract(x))
+            with contextlib.suppress(LayerError):  # Batch norm cannot train on an example of one.
+                state = widened(next_state, state, abstract(x))
         return start._replace(state=state, opt_state=widened(next_opt_state, start.opt_state))
 
     def step(

@@ -9,7 +9,7 @@ import pytest
 import jaxcnn as jc
 from jaxcnn.training import epoch, loss_scaling
 from tests.helpers import KEY, assert_close, linear_model, normal
-from tests.training.common import DATA, X, fit
+from tests.training.common import DATA, SGD, X, fit
 
 
 def keeping(start, update):
@@ -56,6 +56,12 @@ def test_state_that_starts_as_an_integer_takes_float_values():
     given = {"params": model.init(KEY, X)[0], "state": {"keeper": {"value": 0}}}
     for run in (fit(model), fit(model, **given)):
         assert run.state["keeper"]["value"] == 1
+
+
+def test_an_example_of_one_sample_starts_a_model_that_needs_more():
+    init, step = jc.trainer(jc.serial(keeping(0.0, lambda n, x: n + 1), jc.batch_norm()), SGD)
+    carry, _ = jax.jit(step)(init(KEY, X[:1]), DATA, KEY)
+    assert carry.state["serial_0"]["keeper"]["value"] == 1
 
 
 def test_an_optimizers_state_that_starts_as_an_integer_takes_float_values():
