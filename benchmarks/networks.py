@@ -193,16 +193,24 @@ NETWORKS = {
 }
 
 
-def _alone(op, small, large):
+def _alone(op, small, large, name=None):
     """One layer at two sizes."""
     sizes = {"small": small, "large": large}
-    return {f"{op.kind}-{name}": Network(shape, [op], False) for name, shape in sizes.items()}
+    return {
+        f"{name or op.kind}-{size}": Network(shape, [op], False) for size, shape in sizes.items()
+    }
 
 
 _MAPS, _SEQUENCES = ((16, 14, 14, 32), (32, 48, 48, 64)), ((16, 20, 16), (64, 100, 128))
+_HALF_MAPS = (16, 7, 7, 32), (32, 24, 24, 64)
 LAYERS = {
     **_alone(conv_transpose(32, 2), (16, 7, 7, 32), (32, 32, 32, 64)),
-    **_alone(Op("upsample", {"size": 2, "method": "nearest"}), (16, 7, 7, 32), (32, 24, 24, 64)),
+    **_alone(Op("upsample", {"size": 2, "method": "nearest"}), *_HALF_MAPS),
+    **_alone(Op("upsample", {"size": 2, "method": "linear"}), *_HALF_MAPS, "linear_upsample"),
+    **_alone(max_pool(2), *_MAPS),
+    **_alone(avg_pool(2), *_MAPS),
+    **_alone(batch_norm, *_MAPS),
+    **_alone(dropout(0.2), *_MAPS),
     **_alone(Op("adaptive_pool", {"size": 2}), *_MAPS),
     **_alone(layer_norm, *_MAPS),
     **_alone(Op("group_norm", {"groups": 8}), *_MAPS),

@@ -1,25 +1,77 @@
-"""Results as Markdown tables and a plot."""
+"""Results as Markdown tables. They are kept as `results[comparison][network][entrant]`."""
 
 import statistics
-from pathlib import Path
+from collections.abc import Sequence
 
-from benchmarks.runners import JOBS
+from benchmarks.comparisons import COMPARISONS
 
-PEERS = {"JAX peer": ("flax", "equinox", "keras"), "PyTorch": ("torch", "torch-compile")}
-
-
-def _grouped(results: list[dict], *keys: str) -> dict[tuple, list[dict]]:
-    groups = {}
-    for result in results:
-        groups.setdefault(tuple(result[key] for key in keys), []).append(result)
-    return groups
+#: Where workloads are kept among the comparisons.
+WHOLE_JOBS = "whole jobs"
 
 
-def _ratio(case: list[dict], peers: tuple[str, ...], measure: str = "seconds") -> float | None:
-    """The best peer's `measure` over jaxcnn's: above 1, jaxcnn is better."""
-    values = {r["library"]: r[measure] for r in case if "skipped" not in r}
+def ratio(case: dict[str, dict], peers: Sequence[str], measure: str = "seconds") -> float | None:
+    """The best peer's `measure` over the first entrant's: above 1, the first is better."""
+    values = {name: r[measure] for name, r in case.items() if measure in r and "skipped" not in r}
     rivals = [values[name] for name in peers if name in values]
-    return min(rivals) / values["jaxcnn"] if rivals and values.get("jaxcnn") else None
+    ours = values.get(next(iter(case)))
+    return min(rivals) / ours if rivals and ours else None
+
+
+def ratios(cases: dict[str, dict], peers: Sequence[str], measure: str = "seconds") -> list[float]:
+    return list(filter(None, (ratio(case, peers, measure) for case in cases.values())))
+
+
+def cell(result: dict | None, measure: str, scale: float) -> str:
+    if result is None or result.get("skipped") == "unsupported":
+        return ""
+    return result.get("skipped") or _figure(result[measure] * scale)
+
+
+def tables(results: dict[str, dict]) -> str:
+    sections = []
+    for name, comparison in COMPARISONS.items():
+        if cases := results.get(name):
+            entrants, peers = list(comparison.entrants), comparison.peers
+            sections += [f"### {comparison.title} (ms)"]
+            sections += [_measure_table(cases, entrants, peers, "seconds", 1e3)]
+    if steps := results.get("step"):
+        columns = ["jaxcnn", "flax"], {"Flax": ("flax",)}
+        sections += ["### A step's compile time (s)"]
+        sections += [_measure_table(steps, *columns, "compile_seconds", 1)]
+        sections += ["### A step's planned temporaries (MB)"]
+        sections += [_measure_table(steps, *columns, "planned_bytes", 2**-20)]
+    if jobs := results.get(WHOLE_JOBS):
+        sections += ["### Whole jobs, compilation included", _jobs_table(jobs)]
+    return "\n\n".join(sections) + "\n"
+
+
+def _measure_table(
+    cases: dict[str, dict], entrants: list[str], peers: dict, measure: str, scale: float
+) -> str:
+    entrants = [name for name in entrants if any(name in case for case in cases.values())]
+    peers = {name: group for name, group in peers.items() if ratios(cases, group, measure)}
+    rows = [
+        [
+            network,
+            *(cell(case.get(name), measure, scale) for name in entrants),
+            *(_times(ratio(case, group, measure)) for group in peers.values()),
+        ]
+        for network, case in cases.items()
+    ]
+    means = (statistics.geometric_mean(ratios(cases, group, measure)) for group in peers.values())
+    rows.append(["geometric mean", *[""] * len(entrants), *(f"**{_times(m)}**" for m in means)])
+    return _table(["", *entrants, *(f"against {name}" for name in peers)], rows)
+
+
+def _jobs_table(jobs: dict[str, dict]) -> str:
+    rows = []
+    for job, case in jobs.items():
+        for library, result in case.items():
+            facts = {k: v for k, v in result.items() if k not in ("seconds", "skipped")}
+            notes = ", ".join(f"{name} {_figure(value)}" for name, value in facts.items())
+            against = "" if library == "jaxcnn" else _times(ratio(case, [library]))
+            rows.append([job, library, cell(result, "seconds", 1), against, notes])
+    return _table(["", "library", "seconds", "over jaxcnn's", ""], rows)
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
@@ -27,58 +79,9 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _measure_table(results: list[dict], measure: str, scale: float, peers: dict) -> str:
-    libraries = [name for (name,) in _grouped(results, "library")]
-    peers = {name: group for name, group in peers.items() if set(group) & set(libraries)}
-    rows, ratios = [], {name: [] for name in peers}
-    for (network,), case in _grouped(results, "network").items():
-        cells = {r["library"]: r.get("skipped") or _figure(r[measure] * scale) for r in case}
-        row = [network, *(cells.get(name, "").replace("unsupported", "") for name in libraries)]
-        for name, group in peers.items():
-            ratio = _ratio(case, group, measure)
-            ratios[name] += [ratio] if ratio else []
-            row.append(f"{ratio:.2f}×" if ratio else "")
-        rows.append(row)
-    means = [f"**{statistics.geometric_mean(r):.2f}×**" if r else "" for r in ratios.values()]
-    rows.append(["geometric mean", *[""] * len(libraries), *means])
-    return _table(["", *libraries, *(f"against {name}" for name in peers)], rows)
-
-
 def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def tables(results: list[dict]) -> str:
-    sections = []
-    for (job, dtype), part in _grouped(results, "job", "dtype").items():
-        title = f"### {job}, {dtype}: {JOBS[job]} (ms)"
-        sections += [title, _measure_table(part, "seconds", 1e3, PEERS)]
-        if job == "step":
-            flax = {"Flax": ("flax",)}
-            sections += [f"### step, {dtype}: compile time (s)"]
-            sections += [_measure_table(part, "compile_seconds", 1, flax)]
-            sections += [f"### step, {dtype}: the process's peak memory after imports (MB)"]
-            sections += [_measure_table(part, "megabytes", 1, flax)]
-    return "\n\n".join(sections) + "\n"
-
-
-def plot(results: list[dict], path: Path) -> None:
-    """For the first job, each network's speed against the best of each kind of peer."""
-    from matplotlib.figure import Figure
-
-    (job, dtype), part = next(iter(_grouped(results, "job", "dtype").items()))
-    cases = _grouped(part, "network")
-    figure = Figure(figsize=(7, 1.4 + 0.36 * len(cases)), layout="constrained")
-    axes = figure.subplots()
-    for shift, (name, group) in zip((-0.2, 0.2), PEERS.items(), strict=True):
-        ratios = [_ratio(case, group) or float("nan") for case in cases.values()]
-        rows = [row + shift for row in range(len(cases))]
-        bars = axes.barh(rows, ratios, 0.4, label=f"against the fastest {name}")
-        axes.bar_label(bars, fmt="%.1f×", padding=2, fontsize=8)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(cases)), [name for (name,) in cases])
-    axes.invert_yaxis()
-    axes.margins(x=0.08, y=0.02)
-    axes.set_xlabel(f"jaxcnn's speed: {JOBS[job]}, {dtype}")
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
-    figure.savefig(path, dpi=110)
+def _times(value: float | None) -> str:
+    return f"{value:.2f}×" if value else ""

@@ -1,17 +1,19 @@
-"""One library, in a process of its own. It answers each line on its input with a line of JSON."""
+"""One library, in a process of its own. It answers each line of JSON on its input with another."""
 
-import importlib
+import gc
 import json
 import os
+import pkgutil
 import resource
 import statistics
 import sys
 import time
+import traceback
 
-from benchmarks.networks import LAYERS, NETWORKS
-from benchmarks.runners import Unsupported
+from benchmarks.runners import Prepared, Unsupported
 
-_SECONDS_A_ROUND = 0.25
+_SECONDS_A_ROUND = 0.15
+_prepared: dict[str, Prepared] = {}
 
 
 def peak_megabytes() -> float:
@@ -20,33 +22,46 @@ def peak_megabytes() -> float:
     )
 
 
-def main(library: str, network: str, job: str, dtype: str) -> None:
-    os.environ["KERAS_BACKEND"] = "jax"
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The runners share one accelerator.
-    name, _, variant = library.partition("-")
-    runner = importlib.import_module(f"benchmarks.runners.{name}_runner")
-    imported = peak_megabytes()
-    try:
-        options = {variant: True} if variant else {}
-        prepared = runner.prepare((NETWORKS | LAYERS)[network], job, dtype, **options)
-    except Unsupported:
-        print(json.dumps({"skipped": "unsupported"}), flush=True)
-        return
+def prepare(name: str, function: str, arguments: list) -> dict:
+    """Keep the `Prepared` that `function` gives under `name`, warm it up, and describe it."""
+    job = _prepared[name] = pkgutil.resolve_name(function)(*arguments)
     calls = []
     for _ in range(2):
         began = time.perf_counter()
-        prepared.run()
+        job.run()
         calls.append(time.perf_counter() - began)
-    facts = {name: getattr(prepared, name) for name in ("parameters", "version", "device")}
-    print(json.dumps({**facts, "compile_seconds": max(0, calls[0] - calls[1])}), flush=True)
-
-    for _ in sys.stdin:
-        seconds, began = [], time.perf_counter()
-        while time.perf_counter() - began < _SECONDS_A_ROUND:
-            seconds.append(prepared.run())
-        report = {"seconds": statistics.median(seconds), "megabytes": peak_megabytes() - imported}
-        print(json.dumps(report), flush=True)
+    facts = {"parameters": job.parameters, "version": job.version, "device": job.device}
+    if job.planned_bytes:
+        facts["planned_bytes"] = job.planned_bytes()
+    return {**facts, "compile_seconds": max(0, calls[0] - calls[1])}
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def time_round(name: str) -> dict:
+    seconds, began = [], time.perf_counter()
+    while time.perf_counter() - began < _SECONDS_A_ROUND:
+        seconds.append(_prepared[name].run())
+    return {"seconds": statistics.median(seconds)}
+
+
+def forget() -> dict:
+    _prepared.clear()
+    gc.collect()
+    return {}
+
+
+def main() -> None:
+    os.environ["KERAS_BACKEND"] = "jax"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The workers share one accelerator.
+    # What libraries print must not be taken for an answer.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    for line in sys.stdin:
+        function, *arguments = json.loads(line)
+        try:
+            answer = pkgutil.resolve_name(function)(*arguments)
+        except Unsupported:
+            answer = {"skipped": "unsupported"}
+        except Exception:
+            traceback.print_exc()
+            answer = {"skipped": "failed"}
+        print(json.dumps(answer), file=answers, flush=True)

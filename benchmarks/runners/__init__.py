@@ -1,22 +1,24 @@
-"""One runner for each library. Its `prepare(network, job, dtype)` gives a `Prepared`."""
+"""One runner for each library. Its `prepare(network, job, dtype)` gives a `Prepared`.
 
+The jobs:
+    step: a jitted Adam step.
+    scan, fit: `STEPS` steps in one scan, or in the library's own loop.
+    infer, infer-1: inference on the batch, or on one sample.
+    vmap: a step of `MODELS` models under vmap.
+    per-example: every sample's gradient, in eval mode.
+    augment-NAME: a step on uint8 images, with one of `AUGMENTATIONS`.
+    layer: forward and backward, for the input and the weights.
+"""
+
+import importlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-#: Steps in one call of the `scan` and `fit` jobs, and models in the `vmap` job.
+from benchmarks.networks import LAYERS, NETWORKS
+
 STEPS = 8
 MODELS = 8
-
-JOBS = {
-    "step": "a jitted Adam step",
-    "scan": f"{STEPS} steps in one scan, per step",
-    "fit": f"the library's own loop over {STEPS} batches, per step",
-    "infer-1": "inference on one sample",
-    "infer": "inference on the batch",
-    "vmap": f"a step of {MODELS} models under vmap, per model",
-    "per-example": "every sample's gradient, in eval mode",
-    "layer": "forward and backward, for the input and the weights",
-}
+AUGMENTATIONS = ("none", "flip and crop", "affine", "erase", "jitter", "mixup", "cutmix")
 
 
 class Prepared(NamedTuple):
@@ -25,7 +27,16 @@ class Prepared(NamedTuple):
     parameters: int
     version: str
     device: str
+    #: Gives the size of the temporaries that the compiler planned, if it tells.
+    planned_bytes: Callable[[], int] | None = None
 
 
 class Unsupported(Exception):
     """The library has no such layer or job."""
+
+
+def prepare(library: str, network: str, job: str, dtype: str) -> Prepared:
+    name, _, variant = library.partition("-")
+    runner = importlib.import_module(f"benchmarks.runners.{name}_runner")
+    options = {variant: True} if variant else {}
+    return runner.prepare((NETWORKS | LAYERS)[network], job, dtype, **options)

@@ -102,7 +102,11 @@ def prepare(model: Model, network: Network, job: str, version: str) -> Prepared:
             carry = jax.block_until_ready(compiled(carry, *args))
         return (time.perf_counter() - began) / units
 
-    return describe(run, params, version)
+    def planned_bytes() -> int:
+        lowered = compiled.lower(*args) if carry is None else compiled.lower(carry, *args)
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    return describe(run, params, version)._replace(planned_bytes=planned_bytes)
 
 
 def describe(run: Callable[[], float], params, version: str) -> Prepared:

@@ -47,11 +47,36 @@ def prepare(network: Network, job: str, dtype: str) -> Prepared:
     model = jc.serial(jc.cast(dtype), build(network.ops, len(network.shape) - 2))
     if job == "fit":
         return _fit(model, network)
+    if job.startswith("augment-"):
+        return _augmented_step(model, network, job.removeprefix("augment-"))
 
     def apply(params, state, x, key, training):
         return model.apply(params, state, x, jc.train_mode(key) if training else jc.eval_mode())
 
     return jax_jobs.prepare(jax_jobs.Model(model.init, apply), network, job, jc.__version__)
+
+
+def _augmented_step(model: jc.Layer, network: Network, name: str) -> Prepared:
+    layers = {
+        "flip and crop": [jc.random_flip(), jc.random_crop(4)],
+        "affine": [jc.random_affine(rotate=15, translate=0.1, scale=0.1, shear=5)],
+        "erase": [jc.random_erase()],
+        "jitter": [jc.color_jitter(0.4, 0.4, 0.4, 0.1)],
+    }
+    mixers = {"mixup": jc.augment.mixup(10), "cutmix": jc.augment.cutmix(10)}
+    model = jc.serial(*layers.get(name, []), jc.rescale(1 / 255), model)
+    init, step = jc.trainer(model, optax.adam(1e-3), augment=mixers.get(name))
+    images = np.random.default_rng(0).integers(256, size=network.shape, dtype=np.uint8)
+    key, batch = jax.random.key(0), jax.device_put((images, jax_jobs.make_batch(network)[1]))
+    train_state, step = init(key, batch[0]), jax.jit(step, donate_argnums=0)
+
+    def run() -> float:
+        nonlocal train_state
+        began = time.perf_counter()
+        train_state, _ = jax.block_until_ready(step(train_state, batch, key))
+        return time.perf_counter() - began
+
+    return jax_jobs.describe(run, train_state.params, jc.__version__)
 
 
 def _fit(model: jc.Layer, network: Network) -> Prepared:

@@ -57,7 +57,7 @@ def _module(op: Op, shape: tuple[int, ...]) -> nn.Module:
         case "adaptive_pool":
             return ranked("AdaptiveAvgPool")(op.size)
         case "upsample":
-            return nn.Upsample(scale_factor=op.size, mode=op.method)
+            return nn.Upsample(scale_factor=op.size, mode=op.method.replace("linear", "bilinear"))
         case "add" | "concat":
             return _Branches([_sequence(branch, shape) for branch in op.branches], op.kind)
         case "dense":
@@ -110,7 +110,10 @@ def prepare(network: Network, job: str, dtype: str, compile: bool = False) -> Pr
         x = x.contiguous()
     y = torch.randint(outputs[-1], outputs[:-1], device=DEVICE)
     cotangent = channels_first(torch.ones(outputs))
-    forward = torch.compile(model) if compile else model
+    forward = model
+    if compile:
+        torch.compiler.reset()  # Or it would count other networks as recompilations, and give up.
+        forward = torch.compile(model)
     weights = list(model.parameters())
     optimizer = torch.optim.Adam(weights, fused=True) if weights else None
 
@@ -128,7 +131,7 @@ def prepare(network: Network, job: str, dtype: str, compile: bool = False) -> Pr
         torch.autograd.grad(predict(), [x, *weights], cotangent)
 
     jobs = {"step": step, "layer": both_ways}
-    jobs["infer"] = jobs["infer-1"] = torch.no_grad()(predict)
+    jobs["infer"] = jobs["infer-1"] = torch.inference_mode()(predict)
     if job not in jobs:
         raise Unsupported(job)
     model.train(not job.startswith("infer"))

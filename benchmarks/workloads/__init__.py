@@ -42,15 +42,42 @@ SEARCHES = {
     "sweep-full": Search(networks.light, "fashion", 10240, 5000, 9, 6, 3),
     "sweep-halved": Search(networks.light, "fashion", 10240, 5000, 9, 6, 3, {"halving": 3}),
 }
+SEARCHES["sweep-small-vmap"] = SEARCHES["sweep-small"]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """AdamW on one cycle of the learning rate, until the test accuracy first reaches `goal`."""
+
+    epochs: int = 3
+    batch_size: int = 128
+    peak_rate: float = 5e-3
+    weight_decay: float = 0.05
+    #: A quarter of an epoch.
+    steps_between_tests: int = 117
+    goal: float = 0.92
+
+    def steps(self, samples: int) -> int:
+        return self.epochs * (samples // self.batch_size)
+
+    def outcome(self, accuracies: list[float]) -> dict:
+        if accuracies[-1] < self.goal:
+            return {"skipped": f"reached only {max(accuracies):.1%}"}
+        return {"accuracy": accuracies[-1], "steps": len(accuracies) * self.steps_between_tests}
+
+
+FASHION = Recipe()
+#: The first epoch of a `fit` on two batches, which is nearly all start-up.
+STARTS = ("start-small", "start-mixup", "start-mobilenet", "start-residual")
 #: The libraries that run each workload.
 WORKLOADS = {
     "fashion": ["jaxcnn", "torch"],
-    "sweep-small": ["jaxcnn", "flax", "torch"],
+    "sweep-small": ["jaxcnn", "torch"],
+    "sweep-small-vmap": ["jaxcnn", "flax"],
     "sweep-tiny": ["jaxcnn", "torch"],
     **{name: ["jaxcnn"] for name in ("sweep-100", "sweep-1000", "sweep-full", "sweep-halved")},
     "loader": ["jaxcnn", "torch"],
     "stream-memory": ["jaxcnn"],
-    "augment": ["jaxcnn"],
-    "loops": ["jaxcnn"],
+    **{name: ["jaxcnn"] for name in STARTS},
 }
 LOADER_SIZE, LOADER_BATCH, LOADER_WORKERS = 224, 64, 2

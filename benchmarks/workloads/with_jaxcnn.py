@@ -1,8 +1,6 @@
 """The workloads in jaxcnn."""
 
 import dataclasses
-import functools
-import statistics
 
 import jax
 import numpy as np
@@ -10,18 +8,29 @@ import optax
 
 import jaxcnn as jc
 from benchmarks import networks
-from benchmarks.runners.jaxcnn_runner import build, prepare
-from benchmarks.timing import alternate
+from benchmarks.runners.jaxcnn_runner import build
 from benchmarks.worker import peak_megabytes
-from benchmarks.workloads import LOADER_BATCH, LOADER_SIZE, LOADER_WORKERS
-from examples import train
+from benchmarks.workloads import FASHION, LOADER_BATCH, LOADER_SIZE, LOADER_WORKERS
 
 KEY = jax.random.key(0)
 
 
-def fashion(arrays):
-    parts = ((arrays[f"{part}_x"], arrays[f"{part}_y"]) for part in ("train", "test"))
-    return {"accuracy": train.learn(jc.data.Dataset(*parts, ()), *train.RECIPES["fashion"][1:])}
+def fashion(arrays, seed):
+    train, test = ((arrays[f"{part}_x"], arrays[f"{part}_y"]) for part in ("train", "test"))
+    steps = FASHION.steps(len(train[1]))
+    rate = optax.cosine_onecycle_schedule(steps, FASHION.peak_rate)
+    run = jc.fit(
+        jc.serial(jc.rescale(1 / 255), build(networks.fashion().ops, 2)),
+        optax.adamw(rate, weight_decay=FASHION.weight_decay),
+        train,
+        key=jax.random.key(seed),
+        epochs=steps // FASHION.steps_between_tests,
+        batch_size=FASHION.batch_size,
+        steps_per_epoch=FASHION.steps_between_tests,
+        validation=test,
+        callback=lambda run: bool(run.history["val_accuracy"][-1] >= FASHION.goal),
+    )
+    return FASHION.outcome([float(accuracy) for accuracy in run.history["val_accuracy"]])
 
 
 def sweep(search, data, validation):
@@ -48,28 +57,38 @@ def stream_memory(path):
     return {"megabytes after a tenth": peak_megabytes(), "images": _read_all(folder)}
 
 
-def augment(_):
-    network = networks.NETWORKS["vgg"]
-    batch = jax.device_put(
-        (np.zeros(network.shape, np.uint8), np.zeros(network.shape[0], np.int32))
+def _mobilenet():
+    def unit(convolution, *activation):
+        return jc.serial(convolution, jc.batch_norm(), *activation)
+
+    def block(inputs, outputs, stride):
+        return jc.serial(
+            unit(jc.conv(4 * inputs, 1, use_bias=False), jc.relu6()),
+            unit(jc.depthwise_conv(3, stride=stride, use_bias=False), jc.relu6()),
+            unit(jc.conv(outputs, 1, use_bias=False)),
+        )
+
+    layers, width = [unit(jc.conv(16, 3, use_bias=False), jc.relu6())], 16
+    for outputs in (24, 32, 64):
+        layers.append(block(width, outputs, 2))
+        layers += [jc.residual(block(outputs, outputs, 1)) for _ in range(2)]
+        width = outputs
+    return jc.serial(*layers, jc.global_avg_pool(), jc.dense(10))
+
+
+def _deep_residual():
+    blocks = (
+        jc.residual(jc.serial(jc.conv(16, 3, use_bias=False), jc.batch_norm(), jc.relu()))
+        for _ in range(200)
     )
-    calls = {}
-    for name, first in (("plain", []), ("augmented", [jc.random_flip(), jc.random_crop(4)])):
-        model = jc.serial(*first, jc.rescale(1 / 255), build(network.ops, 2))
-        init, step = jc.trainer(model, optax.adam(1e-3))
-        calls[name] = functools.partial(jax.jit(step), init(KEY, batch[0]), batch, KEY)
-    seconds = alternate(calls, rounds=15)
-    return {"step with flip and crop, over plain": seconds["augmented"] / seconds["plain"]}
+    return jc.serial(jc.conv(16, 4, stride=4), *blocks, jc.global_avg_pool(), jc.dense(10))
 
 
-def loops(_):
-    """A step's milliseconds alone, in `scan` and in `fit`, taking turns."""
-    found = {}
-    for name in ("small", "vgg"):
-        runs = {
-            job: prepare(networks.NETWORKS[name], job, "float32").run
-            for job in ("step", "scan", "fit")
-        }
-        rounds = [{job: run() for job, run in runs.items()} for _ in range(9)][2:]
-        found |= {f"{name} {job}": 1e3 * statistics.median(r[job] for r in rounds) for job in runs}
-    return found
+def first_epoch(name):
+    models = {"start-mobilenet": _mobilenet, "start-residual": _deep_residual}
+    model = jc.serial(jc.rescale(1 / 255), models.get(name, jc.models.convnet)())
+    rng = np.random.default_rng(0)
+    data = rng.integers(256, size=(64, 32, 32, 3), dtype=np.uint8), rng.integers(10, size=64)
+    augment = jc.augment.mixup(10) if name == "start-mixup" else None
+    jc.fit(model, optax.adam(1e-3), data, key=KEY, batch_size=32, augment=augment)
+    return {}

@@ -6,16 +6,20 @@ import torch
 
 from benchmarks import networks
 from benchmarks.runners.torch_runner import DEVICE, build, channels_first
-from benchmarks.workloads import LOADER_BATCH, LOADER_SIZE, LOADER_WORKERS
+from benchmarks.workloads import FASHION, LOADER_BATCH, LOADER_SIZE, LOADER_WORKERS
 
 
 def _tensors(x, y):
     return torch.tensor(x, device=DEVICE), torch.tensor(y, device=DEVICE).long()
 
 
-def _epoch(model, optimizer, x, y, batch_size, schedule=None):
+def _shuffled(samples, batch_size):
+    return torch.randperm(samples)[: samples - samples % batch_size].reshape(-1, batch_size)
+
+
+def _train(model, optimizer, x, y, batches, schedule=None):
     model.train()
-    for rows in torch.randperm(len(y))[: len(y) - len(y) % batch_size].reshape(-1, batch_size):
+    for rows in batches:
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(channels_first(x[rows] / 255)), y[rows]).backward()
         optimizer.step()
@@ -23,26 +27,31 @@ def _epoch(model, optimizer, x, y, batch_size, schedule=None):
             schedule.step()
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def _accuracy(model, x, y):
     model.eval()
     guesses = torch.cat([model(channels_first(part / 255)).argmax(-1) for part in x.split(128)])
     return (guesses == y).float().mean().item()
 
 
-def fashion(arrays):
-    torch.manual_seed(0)
+def fashion(arrays, seed):
+    torch.manual_seed(seed)
     (x, y), test = (
         _tensors(arrays[f"{part}_x"], arrays[f"{part}_y"]) for part in ("train", "test")
     )
-    model, epochs = build(networks.fashion()), 3
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05, fused=True)
+    model, steps = build(networks.fashion()), FASHION.steps(len(y))
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=FASHION.weight_decay, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, 5e-3, epochs * (len(y) // 128), cycle_momentum=False
+        optimizer, FASHION.peak_rate, steps, cycle_momentum=False
     )
-    for _ in range(epochs):
-        _epoch(model, optimizer, x, y, 128, schedule)
-    return {"accuracy": _accuracy(model, *test)}
+    batches = torch.cat([_shuffled(len(y), FASHION.batch_size) for _ in range(FASHION.epochs)])
+    accuracies = []
+    for stretch in batches.split(FASHION.steps_between_tests):
+        _train(model, optimizer, x, y, stretch, schedule)
+        accuracies.append(_accuracy(model, *test))
+        if accuracies[-1] >= FASHION.goal:
+            break
+    return FASHION.outcome(accuracies)
 
 
 def sweep(search, data, validation):
@@ -52,7 +61,7 @@ def sweep(search, data, validation):
         model = build(search.network(config["rate"]))
         optimizer = torch.optim.Adam(model.parameters(), config["lr"], fused=True)
         for _ in range(search.epochs):
-            _epoch(model, optimizer, *data, search.batch_size)
+            _train(model, optimizer, *data, _shuffled(search.samples, search.batch_size))
             accuracy = _accuracy(model, *validation)
         scores.append(accuracy)
     return {"accuracy": max(scores)}
