@@ -13,11 +13,12 @@ Example:
     (7, 7)
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcnn.core.geometry import Geometry, Padding, Size, as_size
@@ -76,6 +77,8 @@ class MovesPixels(Augmentation):
 
     #: Whether pixels can come from outside the image. They are zero.
     fills: bool = True
+    #: For a layer that also changes colours: `moves(key, x)`, which is the movement alone.
+    moves: Callable[[Array, Array], Array] | None = None
 
 
 # Layers that hold others.
@@ -167,6 +170,25 @@ class Dense(Op):
 
 
 @dataclass(frozen=True)
+class SpectralNorm(Op):
+    """`layer`, its kernel divided by `v @ kernel.reshape(-1, features) @ u`. State: `u`, `v`."""
+
+    layer: Conv | ConvTranspose | Dense
+
+
+@dataclass(frozen=True)
+class Embedding(Op):
+    """For each integer, that row of the param `table`."""
+
+
+@dataclass(frozen=True)
+class Attention(Global):
+    """Self-attention among all positions. Params: the dense layers `qkv` and `output`."""
+
+    heads: int
+
+
+@dataclass(frozen=True)
 class SqueezeExcite(Global):
     """The input times a gate for each channel. Params: the dense layers `reduce` and `expand`."""
 
@@ -210,6 +232,30 @@ class GroupNorm(Global):
     epsilon: ArrayLike
     groups: int
     use_bias: bool = True
+
+
+@dataclass(frozen=True)
+class InstanceNorm(Global):
+    """Standardisation over a sample's positions, for each channel. Params only with `affine`."""
+
+    epsilon: ArrayLike
+    affine: bool = False
+
+
+@dataclass(frozen=True)
+class Rescale(Elementwise):
+    """`x * factor + offset`. No params."""
+
+    factor: ArrayLike
+    offset: ArrayLike = 0.0
+
+
+@dataclass(frozen=True)
+class Normalize(Elementwise):
+    """`(x - mean) / std`, each one number or one for each channel. No params."""
+
+    mean: ArrayLike | Sequence[float]
+    std: ArrayLike | Sequence[float]
 
 
 @dataclass(frozen=True)
@@ -293,6 +339,18 @@ class Resize(Op):
     size: tuple[int, ...]
     method: str = "linear"
     antialias: bool = False
+
+
+@dataclass(frozen=True)
+class RandomResizedCrop(Resize):
+    """In training, it resamples a random box of each image, as `MovesPixels(fills=False)` may."""
+
+
+@dataclass(frozen=True)
+class PixelShuffle(Op):
+    """Each position's channels spread over a block of `factors` positions, in PyTorch's order."""
+
+    factors: tuple[int, ...]
 
 
 # Shapes and dtypes.

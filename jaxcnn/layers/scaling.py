@@ -33,7 +33,7 @@ def rescale(factor: ArrayLike, offset: ArrayLike = 0.0) -> Layer:
         x = as_float(x)
         return (widen(x) * factor + offset).astype(x.dtype)
 
-    return on_array(scale, op=ops.Elementwise())
+    return on_array(scale, op=ops.Rescale(factor, offset))
 
 
 @factory
@@ -51,7 +51,7 @@ def normalize(mean: ArrayLike | Sequence[float], std: ArrayLike | Sequence[float
             raise LayerError(f"needs one mean and std per channel, but got input {x.shape}.")
         return ((widen(x) - centre) / deviation).astype(x.dtype)
 
-    return on_array(shift, op=ops.Elementwise())
+    return on_array(shift, op=ops.Normalize(mean, std))
 
 
 @factory
