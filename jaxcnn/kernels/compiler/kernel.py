@@ -15,16 +15,19 @@ import numpy as np
 from jax import Array
 
 from jaxcnn.kernels.compiler import machine, runtime
-from jaxcnn.kernels.compiler.control import as_long_as
+from jaxcnn.kernels.compiler.control import as_long_as, routine
 from jaxcnn.kernels.compiler.function import Function, Module, current, tracing
-from jaxcnn.kernels.compiler.memory import Pointer, Variable
-from jaxcnn.kernels.compiler.scalars import Index, round_up
+from jaxcnn.kernels.compiler.memory import Pointer, Variable, local
+from jaxcnn.kernels.compiler.scalars import Condition, Index, round_up
 
 #: A kernel's buffers by name.
 Buffers = dict[str, Pointer]
 
 # In float32 values, a cache line.
 _ALIGNMENT = 16
+# A loop's tasks are cut into this many ranges, each with a counter. The first counters are these.
+_RANGES = 16
+_TICKETS, _FINISHED, _THREADS = range(3)
 
 
 class _Kernel(Function):
@@ -32,12 +35,17 @@ class _Kernel(Function):
         super().__init__(optimised=False)
         self.sizes: list[int] = []
         self.tables: list[tuple[int, Sequence[int]]] = []
-        self.scratch_values = self.shared_values = self.tasks = self.most_tasks = 0
+        self.scratch_values = self.shared_values = self.tasks = self.most_tasks = self.loops = 0
         self.shared = Pointer("null")
         with tracing(self):
             self.counters = Pointer("%counters", "int64")
-            #: The next task that is this thread's to do, counted through all the stages.
-            self.ticket = Variable(self.counters.add_atomically(Index("1")))
+            #: Gives this thread the right to one task. Tickets are counted through all the loops.
+            self.ticket = Variable((self.counters + _TICKETS).add_atomically(1))
+            # Threads start as far apart as they can, however many there turn out to be.
+            homes = [int(f"{number:04b}"[::-1], 2) for number in range(_RANGES)]
+            self.home = (
+                table(homes) + (self.counters + _THREADS).add_atomically(1) % _RANGES
+            ).read()
 
     def integer(self, value: int) -> str:
         address = self.compute(f"getelementptr i64, ptr %sizes, i64 {len(self.sizes)}")
@@ -46,16 +54,38 @@ class _Kernel(Function):
 
 
 def tasks(count: int) -> Iterator[Index]:
-    """A loop that the threads share. No task starts until those of earlier loops are done."""
+    """A loop that the threads share. No task starts until those of earlier loops are done.
+
+    A thread takes consecutive tasks for as long as it can, which keeps its memory its own.
+    """
     kernel = _kernel()
-    first, finished = kernel.tasks, kernel.counters + 1
+    first, finished = kernel.tasks, kernel.counters + _FINISHED
     kernel.tasks += count
     kernel.most_tasks = max(kernel.most_tasks, count)
+    kernel.loops += 1
+    assert 8 * _RANGES * (kernel.loops + 1) <= runtime.COUNTER_BYTES
+    taken, cursor = kernel.counters + _RANGES * kernel.loops, local(2, "int64")
+    cursor.write(kernel.home)
     with as_long_as(lambda: kernel.ticket.value < first + count):
         runtime.wait_until(finished, lambda done: done > first - 1)
-        yield kernel.ticket.value - first
+        _take_task(cursor, taken, count)
+        yield (cursor + 1).read()
         finished.add_atomically(1)
-        kernel.ticket.value = kernel.counters.add_atomically(1)
+        kernel.ticket.value = (kernel.counters + _TICKETS).add_atomically(1)
+
+
+@routine
+def _take_task(cursor: Pointer, taken: Pointer, count: Index) -> None:
+    """Move the cursor, a range and a task, on to a free task. A ticket means that there is one."""
+
+    def is_used_up() -> Condition:
+        number = cursor.read() % _RANGES
+        task = number * count // _RANGES + (taken + number).add_atomically(1)
+        (cursor + 1).write(task)
+        return ~(task < (number + 1) * count // _RANGES)
+
+    with as_long_as(is_used_up):
+        cursor.write(cursor.read() + 1)
 
 
 def scratch(count: int, dtype: str = "float32") -> Pointer:

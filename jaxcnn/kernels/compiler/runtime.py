@@ -40,8 +40,8 @@ SCRATCH_KEY = "jaxcnn_scratch_key"
 _RANK, _THREADS, _BUFFER_BYTES = range(3)
 _HUGE_PAGE, _MADV_HUGEPAGE = 2**21, 14
 _LEAST_ADVISED = 2**17
-# A problem's counters have a pair of cache lines to themselves.
-_COUNTER_BYTES = 128
+#: The size of each problem's counters, which start at zero.
+COUNTER_BYTES = 1024
 _CLOSED = 2**32
 
 
@@ -100,7 +100,7 @@ def _handle(start: Pointer, kernel: Pointer, error: Pointer) -> None:
         problems = Variable(index(1))
         for _, length in _problem_axes(frame):
             problems.value *= length
-        size = ctypes.sizeof(_Job) + problems.value * _COUNTER_BYTES
+        size = ctypes.sizeof(_Job) + problems.value * COUNTER_BYTES
         scratch, memory = _scratch_memory(), _call("calloc", index(1), size)
         has_memory = ~scratch.is_null() & ~memory.is_null()
         with when(has_memory):
@@ -188,7 +188,7 @@ def _solve(start: Pointer, problem: Index, scratch: Pointer) -> None:
             offset = skipped * (sizes + _BUFFER_BYTES + count.value).read()
             (buffers + count.value).write_pointer(buffer["data"].read_pointer() + offset)
             count.value += 1
-    counters = job.start + ctypes.sizeof(_Job) + problem * _COUNTER_BYTES
+    counters = job.start + ctypes.sizeof(_Job) + problem * COUNTER_BYTES
     own_sizes = sizes + _BUFFER_BYTES + MOST_BUFFERS
     kernel = job["kernel"].read_pointer()
     perform(f"call void {kernel.name}({buffers}, {own_sizes}, {counters}, {scratch})")
