@@ -75,8 +75,8 @@ class Pointer(Value):
         return self._widened(splat(self._element, compute(f"load {self._element}, {self}")))
 
     def prefetch(self) -> None:
-        """Start to bring this address into the cache. It need not be inside a buffer."""
-        perform(f"call void @llvm.prefetch.p0({self}, i32 0, i32 2, i32 1)")
+        """Start to bring this address into the nearest cache. It need not be inside a buffer."""
+        perform(f"call void @llvm.prefetch.p0({self}, i32 0, i32 3, i32 1)")
 
     def read(self) -> Index:
         """This one integer."""

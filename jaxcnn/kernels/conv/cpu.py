@@ -59,6 +59,9 @@ def gather(stencil: Stencil, source: Source, weights: Pointer, sink: Sink) -> No
     for task in tasks(patches.columns * patches.boxes):
         column, number = unravel(task, (patches.columns, patches.boxes))
         patch = patches.locate(column, number)
+        for image in sink.images:
+            start, chances = patch.box.within(image).data, method.chances * method.staging.count
+            method.lookahead.aim(image, start, blocks.box, stencil.phases, blocks.targets, chances)
         method.compute(patch)
         part = column % patches.phases * patches.boxes + number
         sink.write(method.sums, patch.box, part, is_ragged(stencil.targets, blocks.targets))
@@ -96,6 +99,17 @@ def correlate(stencil: Stencil, source: Source, buffers: Buffers) -> None:
                     part = split * patches.phases + column % patches.phases
                     (row,) = biases.rows(part, patch.box.channel)
                     _add_pixels(row, staged, patch.box.extent, width, number - first, ragged=ragged)
+            method.staging.look_ahead(method.lookahead, patch, terms, 1, method.chances)
+            here = patch.box.within(gradient.image)
+            following = here.data + blocks.advance(stencil, here)
+            method.lookahead.aim(
+                gradient.image,
+                following,
+                blocks.box,
+                stencil.phases,
+                blocks.targets,
+                method.chances,
+            )
             method.add(patch, terms, staged, task % math.prod(counts[1:]), number - first)
         result = kernels.rows(split, 0)[0] if kernels else buffers["d_kernel"]
         target = weights_of(result, stencil, start, terms)

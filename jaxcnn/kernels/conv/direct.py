@@ -25,6 +25,7 @@ from jaxcnn.kernels.conv.product import MOST_ROWS, Product, Rows, list_offsets, 
 from jaxcnn.kernels.conv.stencil import Blocks, Patch, Stencil
 from jaxcnn.kernels.conv.weights import Terms, pack
 from jaxcnn.kernels.stream.images import Box, Image, box_counts, is_ragged, pitch_for
+from jaxcnn.kernels.stream.lookahead import Lookahead
 from jaxcnn.kernels.stream.source import Source
 
 
@@ -35,6 +36,7 @@ class Staging:
         self.stencil, self.blocks, self.source = stencil, blocks, source
         self.size = blocks.reach(stencil, blocks.box, blocks.taps)
         self.image = Image.in_scratch(self.size, blocks.source_pitch(stencil), spare_pixels=1)
+        self._width = blocks.targets if stencil.channelwise else blocks.sources
         self._counts = (
             *box_counts(stencil.most_taps, blocks.taps),
             ceil_div(stencil.sources, blocks.sources),
@@ -58,23 +60,40 @@ class Staging:
     def load(self, patch: Patch, terms: Terms, extent: tuple) -> None:
         """Copy what `extent` targets read."""
         stencil, blocks = self.stencil, self.blocks
-        moves = zip(stencil.axes, patch.origin, terms.first_tap, strict=True)
-        corner = tuple(origin + tap * axis.gap for axis, origin, tap in moves)
-        if stencil.channelwise:
-            channels, ragged = patch.box[2:4], is_ragged(stencil.targets, blocks.targets)
-        else:
-            channels = patch.group * stencil.sources + terms.source, terms.sources
-            ragged = is_ragged(stencil.sources, blocks.sources)
+        whole = stencil.targets if stencil.channelwise else stencil.sources
         with when(index(math.prod((*extent, *terms.taps))) > 0):
-            reach = blocks.reach(stencil, extent, terms.taps)
-            box = Box(corner, reach, *channels, blocks.spacing(stencil))
-            self.source.stage(self.image, box, ragged)
+            box = self._box(patch, terms, blocks.reach(stencil, extent, terms.taps))
+            self.source.stage(self.image, box, is_ragged(whole, self._width))
+
+    def look_ahead(
+        self, lookahead: Lookahead, patch: Patch, terms: Terms, boxes_on: Size, chances: int
+    ) -> None:
+        """Fetch what `terms` will read for this patch or, if `boxes_on` is 1, for the next one."""
+        image, strides = self.source.image, [axis.stride for axis in self.stencil.axes]
+        start = self._box(patch, terms, self.size).within(image).data
+        start += boxes_on * self.blocks.advance(self.stencil, image.every(strides))
+        lookahead.aim(
+            image, start, self.size, self.blocks.spacing(self.stencil), self._width, chances
+        )
+
+    def look_past(self, lookahead: Lookahead, patch: Patch, number: Index, chances: int) -> None:
+        """Fetch what follows block `number` of the patch's terms."""
+        following = self.terms(patch, (number + 1) % self.count)
+        self.look_ahead(lookahead, patch, following, (number + 1) // self.count, chances)
+
+    def _box(self, patch: Patch, terms: Terms, reach: tuple) -> Box:
+        moves = zip(self.stencil.axes, patch.origin, terms.first_tap, strict=True)
+        corner = tuple(origin + tap * axis.gap for axis, origin, tap in moves)
+        channels = patch.group * self.stencil.sources + terms.source, terms.sources
+        if self.stencil.channelwise:
+            channels = patch.box.channel, patch.box.width
+        return Box(corner, reach, *channels, self.blocks.spacing(self.stencil))
 
 
 class _Direct:
     def __init__(self, stencil: Stencil, blocks: Blocks, source: Source) -> None:
         self.stencil, self.blocks = stencil, blocks
-        self.staging = Staging(stencil, blocks, source)
+        self.staging, self.lookahead = Staging(stencil, blocks, source), Lookahead()
         self.pitch = pitch_for(blocks.targets)
         self.most_pixels = math.prod(blocks.box)
         self.most_terms = math.prod(blocks.taps) * blocks.sources
@@ -111,9 +130,12 @@ class Gather(_Direct):
         super().__init__(stencil, blocks, source)
         self.weights, self.packed = weights, scratch((self.most_terms + lanes()) * self.pitch)
         self.sums = Image.in_scratch(blocks.box, self.pitch, spare_pixels=MOST_ROWS)
+        self.product = Product(
+            self.most_pixels, blocks.targets, stencil.channelwise, self.lookahead
+        )
+        self.chances = self.product.steps
 
     def compute(self, patch: Patch) -> None:
-        product = Product(self.most_pixels, self.blocks.targets, self.stencil.channelwise)
         sums, packed = Rows(self.sums.data, self.pitch), Rows(self.packed, self.pitch)
         pixels = self.pixel_table(patch.box.extent)
         for number in loop(self.staging.count):
@@ -123,7 +145,8 @@ class Gather(_Direct):
                 target = Image.dense(self.packed, terms.extent, self.pitch)
                 pack(target, self.weights, self.stencil, self.blocks, patch, terms)
             offsets = self.term_table(terms, key)
-            product(sums, self.staging.image.data, pixels, offsets, packed, adds=number)
+            self.staging.look_past(self.lookahead, patch, number, self.chances)
+            self.product(sums, self.staging.image.data, pixels, offsets, packed, adds=number)
 
 
 class Correlate(_Direct):
@@ -132,6 +155,8 @@ class Correlate(_Direct):
     def __init__(self, stencil: Stencil, blocks: Blocks, source: Source) -> None:
         super().__init__(stencil, blocks, source)
         self._sums = scratch((self.most_terms + MOST_ROWS) * self.pitch)
+        self.product = Product(self.most_terms, blocks.targets, stencil.channelwise, self.lookahead)
+        self.chances = self.product.steps
 
     def extent(self, patch: Patch) -> tuple:
         """How many pixels of the target's gradient `add` reads: one unbroken run of the box's."""
@@ -142,10 +167,9 @@ class Correlate(_Direct):
     def add(self, patch: Patch, terms: Terms, gradient: Image, key: Index, adds: Index) -> None:
         extent = self.extent(patch)
         self.staging.load(patch, terms, extent)
-        product = Product(self.most_terms, self.blocks.targets, self.stencil.channelwise)
         tables = self.term_table(terms, key), self.pixel_table(extent)
         sums, factors = Rows(self._sums, self.pitch), Rows(gradient.data, self.pitch)
-        product(sums, self.staging.image.data, *tables, factors, adds)
+        self.product(sums, self.staging.image.data, *tables, factors, adds)
 
     def result(self, patch: Patch, terms: Terms) -> Image:
         return Image.dense(self._sums, terms.extent, self.pitch)

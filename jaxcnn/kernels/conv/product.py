@@ -27,6 +27,7 @@ from jaxcnn.kernels.compiler import (
 )
 from jaxcnn.kernels.compiler.processor import Processor
 from jaxcnn.kernels.stream.images import Sizes
+from jaxcnn.kernels.stream.lookahead import Lookahead, fetch_some
 
 #: Each row of a block needs a general register. Sums and tables need this many rows to spare.
 MOST_ROWS = 10
@@ -97,7 +98,8 @@ class Product(NamedTuple):
     rows: int
     width: int
     #: Whether `a` gives a vector of its own to each vector of sums, and not one value to all.
-    channelwise: bool = False
+    channelwise: bool
+    lookahead: Lookahead
 
     def __call__(
         self,
@@ -119,11 +121,18 @@ class Product(NamedTuple):
                 Rows(b.data + column, b.pitch),
                 panels.number,
                 adds,
+                self.lookahead.streams,
                 height=panels.rows,
                 vectors=panels.vectors,
                 channelwise=self.channelwise,
             )
             column += panels.number * panels.vectors * lanes()
+
+    @property
+    def steps(self) -> int:
+        """How many blocks of registers it works through. Each fetches some memory ahead."""
+        blocks = plan_panels(target(), self.rows, self.width)[1]
+        return sum(panels.number * ceil_div(self.rows, panels.rows) for panels in blocks)
 
     @property
     def padded_rows(self) -> int:
@@ -141,6 +150,7 @@ def _multiply(
     b: Rows,
     panels: Index,
     adds: Index,
+    streams: Pointer,
     *,
     height: int,
     vectors: int,
@@ -149,6 +159,7 @@ def _multiply(
     columns = range(0, vectors * lanes(), lanes())
     for panel in loop(panels * (vectors * lanes()), step=vectors * lanes()):
         for first in loop(rows[1], step=height):
+            fetch_some(streams)
             origin = a + panel if channelwise else a
             starts = [origin + (rows[0] + first + m).read() for m in range(height)]
             totals = [[Variable(vector(0)) for _ in columns] for _ in starts]

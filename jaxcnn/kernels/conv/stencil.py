@@ -18,7 +18,7 @@ from jaxcnn.kernels.compiler import (
     unravel,
 )
 from jaxcnn.kernels.conv.problem import Convolution
-from jaxcnn.kernels.stream.images import Box, Ints, Sizes, box_counts, pitch_for
+from jaxcnn.kernels.stream.images import Box, Image, Ints, Sizes, box_counts, pitch_for
 
 
 @dataclass(frozen=True)
@@ -157,6 +157,11 @@ class Blocks:
             ((pixels - 1) * axis.stride + (count - 1) * axis.gap) // spacing + 1
             for axis, pixels, count, spacing in axes
         )
+
+    def advance(self, stencil: Stencil, image: Image) -> int:
+        """About how far it is from one box to the next, in an image with a pixel for each target."""
+        axes = zip(self.box, stencil.phase_size, image.steps, strict=True)
+        return min((most * step for most, whole, step in axes if most < whole), default=0)  # type: ignore[type-var,return-value]
 
     def source_pitch(self, stencil: Stencil) -> int:
         if stencil.channelwise:

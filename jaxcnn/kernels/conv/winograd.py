@@ -30,6 +30,7 @@ from jaxcnn.kernels.conv.product import Product, Rows, list_offsets, new_table
 from jaxcnn.kernels.conv.stencil import Blocks, Patch, Stencil
 from jaxcnn.kernels.conv.weights import Terms, pack
 from jaxcnn.kernels.stream.images import Image, Sizes, box_counts, is_ragged, pitch_for
+from jaxcnn.kernels.stream.lookahead import Lookahead
 from jaxcnn.kernels.stream.source import Source
 
 
@@ -54,7 +55,7 @@ class _Winograd:
     def __init__(self, stencil: Stencil, blocks: Blocks, source: Source) -> None:
         assert blocks.tile is not None
         self.stencil, self.blocks, self.tile = stencil, blocks, blocks.tile
-        self.staging = direct.Staging(stencil, blocks, source)
+        self.staging, self.lookahead = direct.Staging(stencil, blocks, source), Lookahead()
         found = map(matrices, self.tile[1:], blocks.taps[1:])
         self.for_inputs, self.for_weights, self.for_outputs = zip(*found, strict=True)
         self.points = tuple(map(len, self.for_inputs))
@@ -104,7 +105,9 @@ class Gather(_Winograd):
 
     def __init__(self, stencil: Stencil, blocks: Blocks, source: Source, weights: Pointer) -> None:
         super().__init__(stencil, blocks, source)
-        self.weights, self.product = weights, Product(self.most_tiles, blocks.targets)
+        self.weights = weights
+        self.product = Product(self.most_tiles, blocks.targets, False, self.lookahead)
+        self.chances = math.prod(self.points) * self.product.steps
         self.filters = _AtPoints(self.points, blocks.sources, blocks.targets)
         self.outputs = _AtPoints(self.points, self.product.padded_rows, blocks.targets)
         self.evenness = Evenness(self.staging.image, self.staging.size)
@@ -124,6 +127,7 @@ class Gather(_Winograd):
                 filters = self.filters.tiles(channels)
                 change_basis(filters, self.weight_tiles(), channels, width, by=self.for_weights)
             tables = self.tables(patch, terms)
+            self.staging.look_past(self.lookahead, patch, number, self.chances)
             for point in loop(math.prod(self.points)):
                 inputs = self.inputs.at(point).data
                 self.product(
@@ -144,7 +148,8 @@ class Correlate(_Winograd):
 
     def __init__(self, stencil: Stencil, blocks: Blocks, source: Source) -> None:
         super().__init__(stencil, blocks, source)
-        self.product = Product(blocks.sources, blocks.targets)
+        self.product = Product(blocks.sources, blocks.targets, False, self.lookahead)
+        self.chances = math.prod(self.points) * self.product.steps
         self.gradients = _AtPoints(self.points, self.most_tiles, blocks.targets)
         self.sums = _AtPoints(self.points, self.product.padded_rows, blocks.targets)
 

@@ -32,6 +32,9 @@ from jaxcnn.kernels.stream.source import Runs, Source
 
 
 class Sink(Protocol):
+    #: The arrays that `write` reads and writes.
+    images: list[Image]
+
     def begin(self, parts: int) -> None:
         """Expect the pixels in so many parts. Boxes that differ only in channels share a part."""
 
@@ -47,6 +50,7 @@ class Output:
     def __init__(self, buffers: Buffers, size: Ints, channels: int) -> None:
         self.buffers, self.size, self.channels = buffers, size, channels
         self.image = Image.dense(buffers["y"], size, channels)
+        self.images = [self.image]
 
     def begin(self, parts: int) -> None:
         self.moments = Moments(parts, self.channels) if "y_mean" in self.buffers else None
@@ -85,6 +89,7 @@ class InputGradient:
         self.buffers, self.source, self.prologue = buffers, source, source.prologue
         self.d_x = Image(buffers["d_x"], source.image.steps)
         self.d_skip = Image(buffers["d_skip"], source.image.steps) if source.skip else None
+        self.images = [self.d_x, source.image] if self.prologue != Prologue() else [self.d_x]
 
     def begin(self, parts: int) -> None:
         self.sums = Partials(parts, 2, self.source.channels) if self.prologue.norm else None
