@@ -50,7 +50,7 @@ def tiles_for(stencil: Stencil) -> list[Ints]:
     if stencil.exact or stencil.channelwise or strided or max(taps) == 1:
         return []
     filtered = [count for count in taps if count > 1]
-    most = 8 if len(filtered) < 3 and min(filtered) > 3 else 6
+    most = 8 if len(filtered) == 1 or (len(filtered) == 2 and min(filtered) > 3) else 6
     return [
         tuple(points + 1 - count if count > 1 else 1 for count in taps)
         for points in range(4, most + 1, 2)

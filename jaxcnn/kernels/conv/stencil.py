@@ -100,7 +100,9 @@ class Stencil:
         sides = zip(window.span, window.padding, strict=True)
         causal = any(span > 1 and sorted(pair) == [0, span - 1] for span, pair in sides)
         # A sequence may also be made causal by padding that the convolution does not see.
-        exact = causal or window.rank == 1 or conv.precision in ("highest", "float32")
+        centred = 0 < min(window.padding[0]) <= max(window.padding[0]) < window.span[0] - 1
+        causal = causal or (window.rank == 1 and not centred)
+        exact = causal or conv.precision in ("highest", "float32")
         if conv.groups == conv.inputs == conv.outputs > 1:
             return cls(axes, 1, 1, conv.outputs, True, False, exact)
         sources, targets = (conv.outputs, conv.inputs) if backward else (conv.inputs, conv.outputs)

@@ -1,4 +1,4 @@
-"""Winograd's minimal filtering, for unit-stride kernels in two and three dimensions.
+"""Winograd's minimal filtering, for kernels with no stride or dilation.
 
 In the basis of `basis.py`, a tile's convolution is one product for each point, across the channels.
 For 3×3 in tiles of 4×4 that is a quarter of the direct work. The changes of basis grow with the
