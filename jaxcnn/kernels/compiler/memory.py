@@ -70,6 +70,10 @@ class Pointer(Value):
         else:
             perform(f"call void {self._masked('store')}({stored}, {self}, {mask})")
 
+    def rounded(self, values: Vector) -> Vector:
+        """`values` as they would load again."""
+        return self._widened(self._narrowed(values))
+
     def broadcast(self) -> Vector:
         """This one element in every lane."""
         return self._widened(splat(self._element, compute(f"load {self._element}, {self}")))

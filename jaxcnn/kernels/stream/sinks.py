@@ -153,7 +153,9 @@ def _store(
 ) -> None:
     def biased(value: Pointer, channel: Index, mask: Mask | None) -> Vector:
         y = value.load(mask)
-        return y if bias is None else y + (bias + channel).load(mask)
+        y = y if bias is None else y + (bias + channel).load(mask)
+        # A norm will see the value as it is stored.
+        return target.data.rounded(y) if target and moments else y
 
     if moments:
         pivot, offsets, squares = moments
