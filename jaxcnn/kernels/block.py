@@ -29,7 +29,7 @@ class Block:
 
     prologue: Prologue
     operation: Convolution | Pool | None = None
-    #: Whether it also gives `y_mean` and `y_var`, each channel's moments. It needs an operation.
+    #: Whether it also gives `y_mean` and `y_var`, each channel's moments. It needs a convolution.
     measures: bool = False
 
     @property
@@ -53,14 +53,23 @@ class Block:
         elif self.operation:
             y = self.operation.plain(y)
         moments = (
-            dict(zip(("y_mean", "y_var"), plain_moments(y), strict=True)) if self.measures else {}
+            dict(zip(("y_mean", "y_var"), plain_moments(widen(y.astype(dtype))), strict=True))
+            if self.measures
+            else {}
         )
         return {"y": y.astype(dtype), **moments}
 
     def shapes(self, x: Any, saving: bool) -> Shapes:
         y = jax.ShapeDtypeStruct(self.output_shape(x.shape), x.dtype)
-        saved = self.operation.saved(y) if saving and isinstance(self.operation, Pool) else {}
-        return {"y": y, **(_moment_shapes(y) if self.measures else {}), **saved}
+        shapes = {"y": y, **(_moment_shapes(y) if self.measures else {})}
+        if saving and isinstance(self.operation, Pool) and self.operation.reduction == "max":
+            shapes["winners"] = jax.ShapeDtypeStruct(y.shape, self.operation.label_dtype)
+        return shapes
+
+    def plain_saved(self, operands: Arrays) -> Arrays:
+        if not (isinstance(self.operation, Pool) and self.operation.reduction == "max"):
+            return {}
+        return {"winners": self.operation.plain_winners(self.prologue.plain(operands))}
 
     def output_shape(self, shape: Ints) -> Ints:
         if isinstance(self.operation, Convolution):
@@ -71,7 +80,7 @@ class Block:
 
     def forward(self, operands: Arrays, saving: bool) -> Arrays:
         shape, operation = operands["x"].shape, self.operation
-        *size, channels = self.output_shape(shape)
+        channels = self.output_shape(shape)[-1]
 
         def body(buffers: Buffers) -> None:
             source = self._source(buffers, shape)
@@ -80,7 +89,7 @@ class Block:
                 output = Output(buffers, stencil.target_size, channels)
                 cpu.gather(stencil, source, buffers["kernel"], output)
             elif operation:
-                operation.forward(source, Output(buffers, four_axes(size), channels), buffers)
+                operation.forward(source, buffers)
             else:
                 y = Image(buffers["y"], source.image.steps)
                 for _, box in source.runs().tasks():
@@ -161,6 +170,9 @@ class Measure:
     def plain(self, operands: Arrays) -> Arrays:
         mean, var = plain_moments(widen(operands["x"]), self.group_size)
         return {"y_mean": mean, "y_var": var}
+
+    def plain_saved(self, operands: Arrays) -> Arrays:
+        return {}
 
     def shapes(self, x: Any, saving: bool) -> Shapes:
         return _moment_shapes(x)

@@ -56,6 +56,9 @@ class LayerNorm:
             y = ACTIVATIONS[self.activation].plain(y, operands.get("parameter"))
         return {"y": y.astype(operands["x"].dtype)}
 
+    def plain_saved(self, operands: Arrays) -> Arrays:
+        return {}
+
     def shapes(self, x: Any, saving: bool) -> Shapes:
         return {"y": jax.ShapeDtypeStruct(x.shape, x.dtype)}
 

@@ -27,6 +27,9 @@ class Paired(Protocol):
 
     def plain(self, operands: Arrays) -> Arrays: ...
 
+    def plain_saved(self, operands: Arrays) -> Arrays:
+        """What `forward` saves. A backward pass may get kernels though the forward one did not."""
+
     def shapes(self, x: Any, saving: bool) -> Shapes:
         """The results, and with `saving` what else `backward` needs from `forward`."""
 
@@ -98,12 +101,8 @@ class _Forward(_Step):
         return self.function.shapes(operands["x"], self.saving)
 
     def plain(self, operands: Arrays) -> Arrays:
-        results = self.function.plain(operands)
-        # Only the kernels read what is saved.
-        saved = {name: a for name, a in self.shapes(operands).items() if name not in results}
-        return results | {
-            n: jnp.zeros_like(operands["x"], a.dtype, a.shape) for n, a in saved.items()
-        }
+        saved = self.function.plain_saved(operands) if self.saving else {}
+        return self.function.plain(operands) | saved
 
     def fast(self, operands: Arrays) -> Arrays:
         return self.function.forward(operands, self.saving)

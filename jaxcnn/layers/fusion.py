@@ -56,8 +56,8 @@ class Pending(Deferred):
         return self.block.output_shape(self.array.shape)
 
     def measured(self) -> tuple["Pending", Array, Array]:
-        """This value with each channel's mean and variance. A window sums them as it stores."""
-        if self.block.operation:
+        """This value with each channel's mean and variance. A convolution sums them as it stores."""
+        if isinstance(self.block.operation, Convolution):
             found = paired.call(replace(self.block, measures=True), self._all_operands())
         else:
             y = self.finish()

@@ -28,7 +28,7 @@ def test_values_and_gradients(lanes, registers, pool, channels, batch):
     shape = (batch, *pool.window.input_size, channels)
     with described(lanes, registers):
         # Whole numbers give many ties.
-        check(Block(Prologue(), pool, measures=batch > 1), shape, x=np.round(normal(*shape)))
+        check(Block(Prologue(), pool), shape, x=np.round(normal(*shape)))
 
 
 @settings(max_examples=10)
