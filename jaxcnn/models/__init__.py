@@ -5,9 +5,31 @@ A classifier is `serial(body=..., head=...)` and takes floats, so put `rescale` 
 
 from jaxcnn.io.pytorch import from_torch
 from jaxcnn.models.convnext import convnext, convnext_atto, convnext_tiny
+from jaxcnn.models.densenet import densenet, densenet121, densenet161, densenet169, densenet201
+from jaxcnn.models.efficientnet import (
+    efficientnet,
+    efficientnet_b0,
+    efficientnet_b1,
+    efficientnet_b2,
+    efficientnet_b3,
+    efficientnet_b4,
+)
 from jaxcnn.models.googlenet import googlenet
 from jaxcnn.models.hub import Pretrained, pretrained
-from jaxcnn.models.resnet import resnet, resnet18, resnet34, resnet50, resnet101
+from jaxcnn.models.mobilenet import mobilenet_v2, mobilenet_v3_large, mobilenet_v3_small
+from jaxcnn.models.regnet import regnet, regnet_x, regnet_y
+from jaxcnn.models.resnet import (
+    resnet,
+    resnet18,
+    resnet34,
+    resnet50,
+    resnet101,
+    resnet152,
+    resnext50,
+    resnext101,
+    wide_resnet50,
+    wide_resnet101,
+)
 from jaxcnn.models.small import convnet, lenet, mlp
 from jaxcnn.models.unet import unet
 from jaxcnn.models.vgg import vgg, vgg11, vgg13, vgg16, vgg19
@@ -18,20 +40,42 @@ __all__ = [
     "convnext",
     "convnext_atto",
     "convnext_tiny",
+    "densenet",
+    "densenet121",
+    "densenet161",
+    "densenet169",
+    "densenet201",
+    "efficientnet",
+    "efficientnet_b0",
+    "efficientnet_b1",
+    "efficientnet_b2",
+    "efficientnet_b3",
+    "efficientnet_b4",
     "from_torch",
     "googlenet",
     "lenet",
     "mlp",
+    "mobilenet_v2",
+    "mobilenet_v3_large",
+    "mobilenet_v3_small",
     "pretrained",
+    "regnet",
+    "regnet_x",
+    "regnet_y",
     "resnet",
     "resnet18",
     "resnet34",
     "resnet50",
     "resnet101",
+    "resnet152",
+    "resnext50",
+    "resnext101",
     "unet",
     "vgg",
     "vgg11",
     "vgg13",
     "vgg16",
     "vgg19",
+    "wide_resnet50",
+    "wide_resnet101",
 ]

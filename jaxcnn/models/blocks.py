@@ -1,5 +1,6 @@
 """Pieces that several architectures share."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from jaxcnn.core.combinators import serial
@@ -14,13 +15,30 @@ def classifier(body: Layer, classes: int) -> Layer:
     return serial(body=body, head=dense(classes))
 
 
-def conv_norm(features: int, size: int, stride: int = 1, **norm: Any) -> list[Layer]:
+def numbered(name: str, layers: Iterable[Layer]) -> dict[str, Layer]:
+    """The layers as `name_1`, `name_2` and so on."""
+    return {f"{name}_{number}": layer for number, layer in enumerate(layers, start=1)}
+
+
+def conv_norm(
+    features: int, size: int, stride: int = 1, *, groups: int = 1, **norm: Any
+) -> list[Layer]:
     """A convolution padded as in PyTorch, and batch norm, whose shift stands in for its bias."""
     return [
-        conv(features, size, stride=stride, padding=size // 2, use_bias=False),
+        conv(features, size, stride=stride, padding=size // 2, groups=groups, use_bias=False),
         batch_norm(**norm),
     ]
 
 
-def conv_norm_relu(features: int, size: int, stride: int = 1, **norm: Any) -> list[Layer]:
-    return [*conv_norm(features, size, stride, **norm), relu()]
+def conv_norm_relu(features: int, size: int, stride: int = 1, **settings: Any) -> list[Layer]:
+    return [*conv_norm(features, size, stride, **settings), relu()]
+
+
+def conv_unit(
+    features: int, size: int, activation: Layer | None, *, stride: int = 1, groups: int = 1
+) -> Layer:
+    """`conv_norm` and an activation as one layer, with the parts `conv`, `norm` and `act`."""
+    convolution, norm = conv_norm(features, size, stride, groups=groups)
+    if activation is None:
+        return serial(conv=convolution, norm=norm)
+    return serial(conv=convolution, norm=norm, act=activation)

@@ -1,7 +1,6 @@
 """ConvNeXt (Liu et al., 2022)."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from jax.typing import ArrayLike
 
@@ -48,5 +47,11 @@ def convnext(
     return classifier(serial(stem=stem, **stages, pool=global_avg_pool(), norm=norm), classes)
 
 
-convnext_atto = partial(convnext, depths=(2, 2, 6, 2), width=40)
-convnext_tiny = partial(convnext, depths=(3, 3, 9, 3), width=96)
+def convnext_atto(classes: int = 1000, *, width: int = 40, rate: ArrayLike | None = None) -> Layer:
+    """ConvNeXt-Atto, with 3.7 million parameters. Stochastic depth rises to `rate`."""
+    return convnext(classes, depths=(2, 2, 6, 2), width=width, rate=rate)
+
+
+def convnext_tiny(classes: int = 1000, *, width: int = 96, rate: ArrayLike | None = None) -> Layer:
+    """ConvNeXt-Tiny, with 29 million parameters. Stochastic depth rises to `rate`."""
+    return convnext(classes, depths=(3, 3, 9, 3), width=width, rate=rate)

@@ -1,9 +1,12 @@
-"""ResNet (He et al., 2015), with a bottleneck's stride on its 3×3 convolution."""
+"""ResNet (He et al., 2015), ResNeXt (Xie et al., 2017) and Wide ResNet (Zagoruyko et al., 2016).
+
+A bottleneck's stride is on its 3×3 convolution.
+"""
 
 from collections.abc import Sequence
-from functools import partial
 
 from jaxcnn.core.combinators import residual, serial
+from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer
 from jaxcnn.layers.activations import relu
 from jaxcnn.layers.pool import global_avg_pool, max_pool
@@ -16,26 +19,36 @@ def resnet(
     depths: Sequence[int],
     bottleneck: bool = False,
     width: int = 64,
+    groups: int = 1,
+    group_width: int | None = None,
     small_images: bool = False,
 ) -> Layer:
-    """Stages of `depths` residual blocks. `small_images` takes a stem that keeps 32×32 whole."""
+    """Stages of `depths` residual blocks. `small_images` takes a stem that keeps 32×32 whole.
 
-    def block(features: int, stride: int, projects: bool) -> Layer:
-        outputs = 4 * features if bottleneck else features
+    The 3×3 convolution of a bottleneck has `groups` groups. Each has `group_width` channels in the
+    first stage, by default `width`, and twice as many in each next one.
+    """
+    if not bottleneck and (groups != 1 or group_width is not None):
+        raise LayerError("groups and group_width need bottleneck=True.", "resnet")
+    first_inner = groups * (width if group_width is None else group_width)
+
+    def block(scale: int, stride: int, projects: bool) -> Layer:
         if bottleneck:
+            inner, outputs = first_inner * scale, 4 * width * scale
             body = [
-                *conv_norm_relu(features, 1),
-                *conv_norm_relu(features, 3, stride),
+                *conv_norm_relu(inner, 1),
+                *conv_norm_relu(inner, 3, stride, groups=groups),
                 *conv_norm(outputs, 1),
             ]
         else:
-            body = [*conv_norm_relu(features, 3, stride), *conv_norm(outputs, 3)]
+            outputs = width * scale
+            body = [*conv_norm_relu(outputs, 3, stride), *conv_norm(outputs, 3)]
         return residual(serial(*body), serial(*conv_norm(outputs, 1, stride)) if projects else None)
 
     def stage(index: int, depth: int) -> Layer:
-        features = width * 2**index
-        first = block(features, 2 if index else 1, projects=index > 0 or bottleneck)
-        return serial(first, relu(), *[block(features, 1, projects=False), relu()] * (depth - 1))
+        scale = 2**index
+        first = block(scale, 2 if index else 1, projects=index > 0 or bottleneck)
+        return serial(first, relu(), *[block(scale, 1, projects=False), relu()] * (depth - 1))
 
     if small_images:
         stem = serial(*conv_norm_relu(width, 3))
@@ -45,7 +58,56 @@ def resnet(
     return classifier(serial(stem=stem, **stages, pool=global_avg_pool()), classes)
 
 
-resnet18 = partial(resnet, depths=(2, 2, 2, 2))
-resnet34 = partial(resnet, depths=(3, 4, 6, 3))
-resnet50 = partial(resnet, depths=(3, 4, 6, 3), bottleneck=True)
-resnet101 = partial(resnet, depths=(3, 4, 23, 3), bottleneck=True)
+def resnet18(classes: int = 1000, *, width: int = 64, small_images: bool = False) -> Layer:
+    """ResNet-18, with 12 million parameters. `small_images` keeps 32×32 whole in the stem."""
+    return resnet(classes, depths=(2, 2, 2, 2), width=width, small_images=small_images)
+
+
+def resnet34(classes: int = 1000, *, width: int = 64, small_images: bool = False) -> Layer:
+    """ResNet-34, with 22 million parameters. `small_images` keeps 32×32 whole in the stem."""
+    return resnet(classes, depths=(3, 4, 6, 3), width=width, small_images=small_images)
+
+
+def resnet50(classes: int = 1000, *, width: int = 64, small_images: bool = False) -> Layer:
+    """ResNet-50, with 26 million parameters. `small_images` keeps 32×32 whole in the stem."""
+    return resnet(
+        classes, depths=(3, 4, 6, 3), bottleneck=True, width=width, small_images=small_images
+    )
+
+
+def resnet101(classes: int = 1000, *, width: int = 64, small_images: bool = False) -> Layer:
+    """ResNet-101, with 45 million parameters. `small_images` keeps 32×32 whole in the stem."""
+    return resnet(
+        classes, depths=(3, 4, 23, 3), bottleneck=True, width=width, small_images=small_images
+    )
+
+
+def resnet152(classes: int = 1000, *, width: int = 64, small_images: bool = False) -> Layer:
+    """ResNet-152, with 60 million parameters. `small_images` keeps 32×32 whole in the stem."""
+    return resnet(
+        classes, depths=(3, 8, 36, 3), bottleneck=True, width=width, small_images=small_images
+    )
+
+
+def resnext50(classes: int = 1000, *, groups: int = 32, group_width: int = 4) -> Layer:
+    """ResNeXt-50, by default 32×4d, with 25 million parameters."""
+    return resnet(
+        classes, depths=(3, 4, 6, 3), bottleneck=True, groups=groups, group_width=group_width
+    )
+
+
+def resnext101(classes: int = 1000, *, groups: int = 32, group_width: int = 8) -> Layer:
+    """ResNeXt-101, by default 32×8d, with 89 million parameters."""
+    return resnet(
+        classes, depths=(3, 4, 23, 3), bottleneck=True, groups=groups, group_width=group_width
+    )
+
+
+def wide_resnet50(classes: int = 1000, *, factor: int = 2) -> Layer:
+    """ResNet-50 with bottlenecks `factor` times as wide: by default 69 million parameters."""
+    return resnet(classes, depths=(3, 4, 6, 3), bottleneck=True, group_width=64 * factor)
+
+
+def wide_resnet101(classes: int = 1000, *, factor: int = 2) -> Layer:
+    """ResNet-101 with bottlenecks `factor` times as wide: by default 127 million parameters."""
+    return resnet(classes, depths=(3, 4, 23, 3), bottleneck=True, group_width=64 * factor)

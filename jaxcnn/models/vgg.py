@@ -1,7 +1,6 @@
 """VGG (Simonyan and Zisserman, 2014)."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -61,7 +60,49 @@ def enlarge(size: int) -> Layer:
     return plain(stretch)
 
 
-vgg11 = partial(vgg, depths=(1, 1, 2, 2, 2))
-vgg13 = partial(vgg, depths=(2, 2, 2, 2, 2))
-vgg16 = partial(vgg, depths=(2, 2, 3, 3, 3))
-vgg19 = partial(vgg, depths=(2, 2, 4, 4, 4))
+def vgg11(
+    classes: int = 1000,
+    *,
+    width: int = 64,
+    norm: bool = False,
+    rate: ArrayLike = 0.5,
+    sliding: bool = False,
+) -> Layer:
+    """VGG-11, with 133 million parameters. `norm` adds batch norm; see `vgg` for the rest."""
+    return vgg(classes, depths=(1, 1, 2, 2, 2), width=width, norm=norm, rate=rate, sliding=sliding)
+
+
+def vgg13(
+    classes: int = 1000,
+    *,
+    width: int = 64,
+    norm: bool = False,
+    rate: ArrayLike = 0.5,
+    sliding: bool = False,
+) -> Layer:
+    """VGG-13, with 133 million parameters. `norm` adds batch norm; see `vgg` for the rest."""
+    return vgg(classes, depths=(2, 2, 2, 2, 2), width=width, norm=norm, rate=rate, sliding=sliding)
+
+
+def vgg16(
+    classes: int = 1000,
+    *,
+    width: int = 64,
+    norm: bool = False,
+    rate: ArrayLike = 0.5,
+    sliding: bool = False,
+) -> Layer:
+    """VGG-16, with 138 million parameters. `norm` adds batch norm; see `vgg` for the rest."""
+    return vgg(classes, depths=(2, 2, 3, 3, 3), width=width, norm=norm, rate=rate, sliding=sliding)
+
+
+def vgg19(
+    classes: int = 1000,
+    *,
+    width: int = 64,
+    norm: bool = False,
+    rate: ArrayLike = 0.5,
+    sliding: bool = False,
+) -> Layer:
+    """VGG-19, with 144 million parameters. `norm` adds batch norm; see `vgg` for the rest."""
+    return vgg(classes, depths=(2, 2, 4, 4, 4), width=width, norm=norm, rate=rate, sliding=sliding)

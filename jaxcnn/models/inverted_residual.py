@@ -1,0 +1,75 @@
+"""The block of MobileNet and EfficientNet: expand, filter each channel, gate, and project."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from jax.typing import ArrayLike
+
+from jaxcnn.core.combinators import residual, serial
+from jaxcnn.core.layer import Layer
+from jaxcnn.core.settings import require_number
+from jaxcnn.layers.dropout import drop_path
+from jaxcnn.models.blocks import conv_unit, numbered
+
+
+class Stage(NamedTuple):
+    """A row of the table that these networks' papers give."""
+
+    features: int
+    kernel_size: int
+    #: That of the first block. The others have 1.
+    stride: int
+    #: For each block, its inner channels as a multiple of its input's.
+    expansions: Sequence[float]
+    activation: Layer
+    #: Makes a block's squeeze-and-excitation layer from its input and inner channels.
+    gate: Callable[[int, int], Layer] | None = None
+
+
+def round_channels(channels: float) -> int:
+    """The nearest multiple of 8 that loses at most a tenth."""
+    nearest = 8 * int(channels / 8 + 0.5)
+    return nearest if nearest >= 0.9 * channels else nearest + 8
+
+
+def scale_channels(channels: int, width: float) -> int:
+    require_number("width", width, 0, above=True)
+    return round_channels(channels * width)
+
+
+def inverted_residual_stages(
+    stages: Sequence[Stage], inputs: int, width: float, path_rate: ArrayLike | None = None
+) -> dict[str, Layer]:
+    """`stage_1` and so on, for `inputs` channels, with their features multiplied by `width`.
+
+    Stochastic depth rises from block to block, towards `path_rate`.
+    """
+    total, counter, built = sum(len(stage.expansions) for stage in stages), itertools.count(), []
+    for stage in stages:
+        features, stride, blocks = scale_channels(stage.features, width), stage.stride, []
+        for expansion in stage.expansions:
+            rate = None if path_rate is None else path_rate * (next(counter) / total)
+            blocks.append(_block(stage, inputs, expansion, features, stride, rate))
+            inputs, stride = features, 1
+        built.append(serial(**numbered("block", blocks)))
+    return numbered("stage", built)
+
+
+def _block(
+    stage: Stage, inputs: int, expansion: float, features: int, stride: int, rate: ArrayLike | None
+) -> Layer:
+    inner, parts = round_channels(inputs * expansion), {}
+    if expansion != 1:
+        parts["expand"] = conv_unit(inner, 1, stage.activation)
+    parts["depthwise"] = conv_unit(
+        inner, stage.kernel_size, stage.activation, stride=stride, groups=inner
+    )
+    if stage.gate:
+        parts["gate"] = stage.gate(inputs, inner)
+    parts["project"] = conv_unit(features, 1, None)
+    if stride > 1 or features != inputs:
+        return serial(**parts)
+    if rate is not None:
+        parts["drop"] = drop_path(rate)
+    return residual(serial(**parts))

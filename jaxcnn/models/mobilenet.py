@@ -1,0 +1,89 @@
+"""MobileNetV2 (Sandler et al., 2018) and MobileNetV3 (Howard et al., 2019)."""
+
+from collections.abc import Sequence
+
+from jax.typing import ArrayLike
+
+from jaxcnn.core.combinators import serial
+from jaxcnn.core.layer import Layer
+from jaxcnn.layers.activations import hard_sigmoid, hard_silu, relu, relu6
+from jaxcnn.layers.attention import squeeze_excite
+from jaxcnn.layers.dense import dense
+from jaxcnn.layers.dropout import dropout
+from jaxcnn.layers.pool import global_avg_pool
+from jaxcnn.models.blocks import classifier, conv_unit
+from jaxcnn.models.inverted_residual import (
+    Stage,
+    inverted_residual_stages,
+    round_channels,
+    scale_channels,
+)
+
+
+def mobilenet_v2(classes: int = 1000, *, width: float = 1.0, rate: ArrayLike = 0.2) -> Layer:
+    """MobileNetV2, with 3.5 million parameters. `width` multiplies its channels."""
+    stages = [
+        Stage(16, 3, 1, [1], relu6()),
+        Stage(24, 3, 2, [6] * 2, relu6()),
+        Stage(32, 3, 2, [6] * 3, relu6()),
+        Stage(64, 3, 2, [6] * 4, relu6()),
+        Stage(96, 3, 1, [6] * 3, relu6()),
+        Stage(160, 3, 2, [6] * 3, relu6()),
+        Stage(320, 3, 1, [6], relu6()),
+    ]
+    stem = scale_channels(32, width)
+    neck = serial(
+        expand=conv_unit(scale_channels(1280, max(1, width)), 1, relu6()),
+        pool=global_avg_pool(),
+        drop=dropout(rate),
+    )
+    body = serial(
+        stem=conv_unit(stem, 3, relu6(), stride=2),
+        **inverted_residual_stages(stages, stem, width),
+        neck=neck,
+    )
+    return classifier(body, classes)
+
+
+def mobilenet_v3_small(classes: int = 1000, *, width: float = 1.0, rate: ArrayLike = 0.2) -> Layer:
+    """MobileNetV3-Small, with 2.5 million parameters. `width` multiplies its channels."""
+    stages = [
+        Stage(16, 3, 2, [1], relu(), _gate),
+        Stage(24, 3, 2, [4.5, 3.67], relu()),
+        Stage(40, 5, 2, [4, 6, 6], hard_silu(), _gate),
+        Stage(48, 5, 1, [3, 3], hard_silu(), _gate),
+        Stage(96, 5, 2, [6, 6, 6], hard_silu(), _gate),
+    ]
+    return classifier(_v3_body(stages, width, hidden=1024, rate=rate), classes)
+
+
+def mobilenet_v3_large(classes: int = 1000, *, width: float = 1.0, rate: ArrayLike = 0.2) -> Layer:
+    """MobileNetV3-Large, with 5.5 million parameters. `width` multiplies its channels."""
+    stages = [
+        Stage(16, 3, 1, [1], relu()),
+        Stage(24, 3, 2, [4, 3], relu()),
+        Stage(40, 5, 2, [3, 3, 3], relu(), _gate),
+        Stage(80, 3, 2, [6, 2.5, 2.3, 2.3], hard_silu()),
+        Stage(112, 3, 1, [6, 6], hard_silu(), _gate),
+        Stage(160, 5, 2, [6, 6, 6], hard_silu(), _gate),
+    ]
+    return classifier(_v3_body(stages, width, hidden=1280, rate=rate), classes)
+
+
+def _v3_body(stages: Sequence[Stage], width: float, hidden: int, rate: ArrayLike) -> Layer:
+    stem = max(16, scale_channels(16, width))
+    neck = serial(
+        expand=conv_unit(scale_channels(6 * stages[-1].features, width), 1, hard_silu()),
+        pool=global_avg_pool(),
+        hidden=dense(hidden, hard_silu()),
+        drop=dropout(rate),
+    )
+    return serial(
+        stem=conv_unit(stem, 3, hard_silu(), stride=2),
+        **inverted_residual_stages(stages, stem, width),
+        neck=neck,
+    )
+
+
+def _gate(inputs: int, inner: int) -> Layer:
+    return squeeze_excite(round_channels(inner / 4), gate=hard_sigmoid())
