@@ -4,6 +4,7 @@ A classifier is `serial(body=..., head=...)` and takes floats, so put `rescale` 
 """
 
 from jaxcnn.io.pytorch import from_torch
+from jaxcnn.models.backbone import feature_paths
 from jaxcnn.models.convnext import convnext, convnext_atto, convnext_tiny
 from jaxcnn.models.densenet import densenet, densenet121, densenet161, densenet169, densenet201
 from jaxcnn.models.efficientnet import (
@@ -17,6 +18,7 @@ from jaxcnn.models.efficientnet import (
 from jaxcnn.models.googlenet import googlenet
 from jaxcnn.models.hub import Pretrained, pretrained
 from jaxcnn.models.mobilenet import mobilenet_v2, mobilenet_v3_large, mobilenet_v3_small
+from jaxcnn.models.pyramid import feature_pyramid
 from jaxcnn.models.regnet import regnet, regnet_x, regnet_y
 from jaxcnn.models.resnet import (
     resnet,
@@ -31,7 +33,7 @@ from jaxcnn.models.resnet import (
     wide_resnet101,
 )
 from jaxcnn.models.small import convnet, lenet, mlp
-from jaxcnn.models.unet import unet
+from jaxcnn.models.unet import encoder_unet, unet
 from jaxcnn.models.vgg import vgg, vgg11, vgg13, vgg16, vgg19
 
 __all__ = [
@@ -51,6 +53,9 @@ __all__ = [
     "efficientnet_b2",
     "efficientnet_b3",
     "efficientnet_b4",
+    "encoder_unet",
+    "feature_paths",
+    "feature_pyramid",
     "from_torch",
     "googlenet",
     "lenet",
