@@ -1,46 +1,35 @@
 """timm's published ImageNet weights, from the Hugging Face hub or from a folder."""
 
-import json
 import os
 import re
-from collections.abc import Callable
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
 
 from jaxcnn import extras
+from jaxcnn.core import ops
 from jaxcnn.core.combinators import serial
-from jaxcnn.core.layer import Layer, Params, State
+from jaxcnn.core.layer import Layer, Params, State, output_shape
 from jaxcnn.core.matching import with_weights
+from jaxcnn.core.paths import flatten_paths, join, unflatten_paths, walk
+from jaxcnn.core.settings import require_int
 from jaxcnn.data.viewing import as_shown
 from jaxcnn.io.paths import local_path
 from jaxcnn.io.pytorch import from_torch
+from jaxcnn.layers.dense import dense
 from jaxcnn.layers.scaling import normalize, rescale
-from jaxcnn.models.convnext import convnext, convnext_atto, convnext_tiny
-from jaxcnn.models.resnet import resnet18, resnet34, resnet50, resnet101
-from jaxcnn.models.vgg import vgg11, vgg13, vgg16, vgg19
+from jaxcnn.layers.shaping import identity
+from jaxcnn.models.timm_config import ARCHITECTURES, Config, read_config
 
-_VGGS = {"vgg11": vgg11, "vgg13": vgg13, "vgg16": vgg16, "vgg19": vgg19}
-ARCHITECTURES: dict[str, Callable[..., Layer]] = {
-    "resnet18": resnet18,
-    "resnet34": resnet34,
-    "resnet50": resnet50,
-    "resnet101": resnet101,
-    **{name: partial(build, sliding=True) for name, build in _VGGS.items()},
-    **{f"{name}_bn": partial(build, norm=True, sliding=True) for name, build in _VGGS.items()},
-    "convnext_atto": convnext_atto,
-    "convnext_femto": partial(convnext_atto, width=48),
-    "convnext_pico": partial(convnext_atto, width=64),
-    "convnext_nano": partial(convnext, depths=(2, 2, 8, 2), width=80),
-    "convnext_tiny": convnext_tiny,
-    "convnext_small": partial(convnext, depths=(3, 3, 27, 3)),
-    "convnext_base": partial(convnext, depths=(3, 3, 27, 3), width=128),
-}
+_PICTURE_MODES = {1: "L", 3: "RGB"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,59 +45,122 @@ class Pretrained:
     #: The share of the resized picture's shorter side that the crop keeps.
     crop_share: float
     interpolation: str
+    #: `"center"` keeps a picture's proportions, and `"squash"` makes it square before the crop.
+    crop_mode: str = "center"
+    channels: int = 3
+    #: A name for each of the head's outputs, if they are known.
+    classes: list[str] | None = None
 
     def preprocess(self, image: Any) -> np.ndarray:
-        """A Pillow image, resized and centre-cropped as the model's config says: uint8 RGB."""
+        """A Pillow image, resized and centre-cropped as the model's config says: uint8."""
         pillow = extras.require("PIL.Image", "data")
         if not isinstance(image, pillow.Image):
             raise TypeError(
                 f"Expected a Pillow image, but got a {type(image).__name__}. See Image.fromarray."
             )
-        image, shorter = as_shown(image, "RGB"), int(self.size / self.crop_share)
-        sides = [int(shorter * side / min(image.size)) for side in image.size]
+        if self.channels not in _PICTURE_MODES:
+            raise ValueError(
+                f"Pictures are grey or RGB, but the model takes {self.channels} channels. Give it "
+                f"arrays of your own, with values from 0 to 255."
+            )
+        image = as_shown(image, _PICTURE_MODES[self.channels])
+        shorter = int(self.size / self.crop_share)
+        if self.crop_mode == "squash":
+            sides = [shorter, shorter]
+        else:
+            sides = [int(shorter * side / min(image.size)) for side in image.size]
         resized = image.resize(sides, pillow.Resampling[self.interpolation.upper()])
         left, top = (round((side - self.size) / 2) for side in sides)
-        return np.array(resized.crop((left, top, left + self.size, top + self.size)))
+        return np.atleast_3d(np.array(resized.crop((left, top, left + self.size, top + self.size))))
 
     def __repr__(self) -> str:
         return f"Pretrained(size={self.size}, head={self.model.children['head']})"
 
 
-def pretrained(name: str | os.PathLike[str]) -> Pretrained:
+def pretrained(
+    name: str | os.PathLike[str], classes: int | Sequence[str] | None = None, channels: int = 3
+) -> Pretrained:
     """A timm model by its name on the hub, such as `"timm/resnet18.a1_in1k"`, or from a folder.
 
-    A folder holds the hub's `config.json` and `model.safetensors`.
+    Args:
+        name: On the hub, or a folder that holds the hub's `config.json` and `model.safetensors`.
+        classes: The number of classes, or their names, for a new head that `fit` draws from its
+            key. With 0 there is no head, and the model gives the pooled features.
+        channels: Those of your images. The first convolution's filters are summed for one channel,
+            and else repeated in turn and scaled to keep the size of their response.
     """
-    config = json.loads(_fetch(name, "config.json").read_bytes())
-    architecture = config.get("architecture") if isinstance(config, dict) else None
-    if not isinstance(architecture, str) or architecture not in ARCHITECTURES:
-        raise ValueError(
-            f"{name} has the architecture {architecture!r}, but jaxcnn knows timm's "
-            f"{', '.join(ARCHITECTURES)}."
-        )
-    try:
-        settings = config["pretrained_cfg"]
-        mean, std, (channels, height, width) = (settings[k] for k in ("mean", "std", "input_size"))
-        crop = settings.get("crop_pct") or 0.875, settings["interpolation"]
-        classes = config["num_classes"]
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"The config.json of {name} is not timm's: {error!r}.") from error
-    if (
-        height != width
-        or settings.get("crop_mode", "center") != "center"
-        or config.get("model_args")
-    ):
-        raise ValueError(f"{name} needs preprocessing or model_args that jaxcnn does not have.")
+    require_int("channels", channels)
+    outputs, class_names = (None, None) if classes is None else _count_and_names(classes)
+    config = read_config(_fetch(name, "config.json"), os.fspath(name))
+    body = ARCHITECTURES[config.architecture](1).children["body"]
+    params, state = _load(_fetch(name, "model.safetensors"), config, body)
+    if channels != config.channels:
+        params = _with_channels(body, params, channels)
 
-    scale = serial(rescale(1 / 255), normalize(tuple(mean), tuple(std)))
-    model = serial(scale=scale, **ARCHITECTURES[architecture](classes).children)
-    weights = _fetch(name, "model.safetensors")
+    scale = serial(rescale(1 / 255), normalize(*_statistics(config, channels)))
+    if outputs is None:
+        head, class_names = _head(config.outputs), config.class_names
+        model = with_weights(serial(scale=scale, body=body, head=head), params, state)
+    else:
+        params.pop("head", None)
+        trunk, head = with_weights(serial(scale=scale, body=body), params, state), _head(outputs)
+        model = serial(**trunk.children, head=head)
+        if outputs:
+            pooled = output_shape(trunk, params, state, (1, config.size, config.size, channels))
+            params["head"], _ = head.init(jax.random.key(0), pooled)
+    crop = config.size, config.crop_share, config.interpolation, config.crop_mode
+    return Pretrained(model, params, state, *crop, channels, class_names)
+
+
+def _count_and_names(classes: int | Sequence[str]) -> tuple[int, list[str] | None]:
+    if np.ndim(classes) != 1 or not np.size(classes):
+        return require_int("classes", classes, least=0), None
+    names = [str(name) for name in np.asarray(classes)]
+    return len(names), names
+
+
+def _head(outputs: int) -> Layer:
+    return dense(outputs) if outputs else identity()
+
+
+def _load(path: Path, config: Config, body: Layer) -> tuple[Params, State]:
     try:
-        tensors = safetensors.numpy.load_file(weights)
+        tensors = safetensors.numpy.load_file(path)
     except safetensors.SafetensorError as error:
-        raise ValueError(f"{weights} is cut off or damaged ({error}).") from error
-    params, state = from_torch(model, (1, height, width, channels), tensors)
-    return Pretrained(with_weights(model, params, state), params, state, height, *crop)
+        raise ValueError(f"{path} is cut off or damaged ({error}).") from error
+    tensors = {_in_series(name): tensor for name, tensor in tensors.items()}
+    model = serial(body=body, head=_head(config.outputs))
+    try:
+        return from_torch(model, (1, config.size, config.size, config.channels), tensors)
+    except ValueError as error:
+        raise ValueError(f"{path} does not hold timm's {config.architecture}. {error}") from error
+
+
+def _in_series(name: str) -> str:
+    """The file is sorted, and DenseNet's last norm has the shape of the third transition's."""
+    return name.replace("features.norm5.", "features.transition4.norm.")
+
+
+def _with_channels(body: Layer, params: Params, channels: int) -> Params:
+    first = next(path for path, layer in walk(body, "body") if isinstance(layer.op, ops.Conv))
+    leaves, path = flatten_paths(params), join(first, "kernel")
+    kernel = leaves[path]
+    published = kernel.shape[-2]
+    if channels == 1:
+        leaves[path] = kernel.sum(-2, keepdims=True)
+    else:
+        leaves[path] = kernel[..., jnp.arange(channels) % published, :] * (published / channels)
+    return unflatten_paths(leaves)
+
+
+def _statistics(config: Config, channels: int) -> list[tuple[float, ...]]:
+    """The mean and the deviation of each channel, paired up as `_with_channels` pairs filters."""
+    if channels == 1:
+        return [(statistics.fmean(values),) for values in (config.mean, config.std)]
+    return [
+        tuple(values[channel % len(values)] for channel in range(channels))
+        for values in (config.mean, config.std)
+    ]
 
 
 def _fetch(name: str | os.PathLike[str], file: str) -> Path:
