@@ -33,19 +33,19 @@ def tables(results: dict[str, dict]) -> str:
         if cases := results.get(name):
             entrants, peers = list(comparison.entrants), comparison.peers
             sections += [f"### {comparison.title} (ms)"]
-            sections += [_measure_table(cases, entrants, peers, "seconds", 1e3)]
+            sections += [measure_table(cases, entrants, peers, "seconds", 1e3)]
     if steps := results.get("step"):
         columns = ["jaxcnn", "flax"], {"Flax": ("flax",)}
         sections += ["### A step's compile time (s)"]
-        sections += [_measure_table(steps, *columns, "compile_seconds", 1)]
+        sections += [measure_table(steps, *columns, "compile_seconds", 1)]
         sections += ["### A step's planned temporaries (MB)"]
-        sections += [_measure_table(steps, *columns, "planned_bytes", 2**-20)]
+        sections += [measure_table(steps, *columns, "planned_bytes", 2**-20)]
     if jobs := results.get(WHOLE_JOBS):
         sections += ["### Whole jobs, compilation included", _jobs_table(jobs)]
     return "\n\n".join(sections) + "\n"
 
 
-def _measure_table(
+def measure_table(
     cases: dict[str, dict], entrants: list[str], peers: dict, measure: str, scale: float
 ) -> str:
     entrants = [name for name in entrants if any(name in case for case in cases.values())]

@@ -104,7 +104,14 @@ def channels_first(x: torch.Tensor) -> torch.Tensor:
 
 
 def prepare(network: Network, job: str, dtype: str, compile: bool = False) -> Prepared:
-    model, outputs = build(network), output_shape(network.ops, network.shape)
+    return prepare_module(build(network), network, job, dtype, compile)
+
+
+def prepare_module(
+    model: nn.Module, network: Network, job: str, dtype: str, compile: bool = False
+) -> Prepared:
+    """The job for any module whose input and output have the shapes of `network`'s."""
+    outputs = output_shape(network.ops, network.shape)
     x = channels_first(torch.randn(1 if job == "infer-1" else network.shape[0], *network.shape[1:]))
     if x.ndim == 3 and network.classifies:
         x = x.contiguous()
