@@ -10,7 +10,8 @@ from jaxcnn.core.errors import LayerError
 from jaxcnn.core.geometry import Size, as_size, spatial_size
 from jaxcnn.core.layer import Layer, factory
 from jaxcnn.core.settings import require_choice
-from jaxcnn.kernels.resize import interpolate, repeat
+from jaxcnn.kernels import paired
+from jaxcnn.kernels.upsample import Upsample
 from jaxcnn.layers.base import on_array, require_float, widened
 
 
@@ -45,9 +46,7 @@ def resized(
         return x
     if all(new % old == 0 for new, old in zip(size, lengths, strict=True)):
         factors = tuple(new // old for new, old in zip(size, lengths, strict=True))
-        if method == "linear":
-            return interpolate(x, factors)
-        return widened(lambda x: repeat(x, factors), x)
+        return paired.call(Upsample(factors, method == "linear"), {"x": x})["y"]
     if method == "linear":
         shape = (x.shape[0], *size, x.shape[-1])
         return widened(lambda x: jax.image.resize(x, shape, "linear", antialias), x)

@@ -12,8 +12,9 @@ from jaxcnn.core.layer import Layer, factory
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.settings import require_choice, require_int
 from jaxcnn.core.shapes import PyTree, describe
-from jaxcnn.kernels import resize
-from jaxcnn.layers.base import on_array, plain, require_float, require_rank, widened
+from jaxcnn.kernels import paired
+from jaxcnn.kernels.upsample import Upsample
+from jaxcnn.layers.base import on_array, plain, require_float, require_rank
 from jaxcnn.layers.padding import PADDING_MODES, pad_positions
 
 
@@ -101,8 +102,7 @@ def upsample(factor: Size, method: str = "nearest") -> Layer:
 
     def enlarge(x: Array) -> Array:
         spatial_size(x.shape, len(factors))
-        if method == "nearest":
-            return widened(lambda x: resize.repeat(x, factors), x)
-        return resize.interpolate(require_float(x), factors)
+        linear = method == "linear"
+        return paired.call(Upsample(factors, linear), {"x": require_float(x) if linear else x})["y"]
 
     return on_array(enlarge, op=ops.Upsample(factors, method))
