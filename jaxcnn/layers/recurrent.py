@@ -4,17 +4,18 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.nn import sigmoid
+from jax import Array
 
 from jaxcnn.core import ops
 from jaxcnn.core.contract import require_only
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.layer import Layer, Params, State, afresh, factory
+from jaxcnn.core.layer import Layer, Params, State, factory
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.settings import require_int
 from jaxcnn.core.shapes import PyTree, describe
+from jaxcnn.kernels import cells, paired
 from jaxcnn.kernels.dtypes import widen
+from jaxcnn.kernels.recurrence import Recurrence
 from jaxcnn.layers.base import (
     Initializer,
     Weight,
@@ -22,18 +23,15 @@ from jaxcnn.layers.base import (
     bias_weight,
     draw,
     lecun_uniform,
-    per_channel,
     require_float,
     require_match,
     sketches,
     zeros,
 )
-from jaxcnn.layers.dense import matmul
 from jaxcnn.layers.sharding import keep_batch_sharding
 
-Gates = list[Array]
-#: `cell(from the input, from the hidden state, carry)` gives the next carry, hidden state first.
-Cell = Callable[[Gates, Gates, tuple[Array, ...]], tuple[Array, ...]]
+#: The activations of an `rnn` that the kernels have.
+_KNOWN_ACTIVATIONS = (jnp.tanh, "tanh"), (jax.nn.relu, "relu")
 
 
 @factory
@@ -61,10 +59,8 @@ def rnn(
         >>> y.shape, h.shape
         ((2, 5, 4), (2, 4))
     """
-
-    def cell(given: Gates, recalled: Gates, carry: tuple[Array, ...]) -> tuple[Array]:
-        return (activation(given[0] + recalled[0]),)
-
+    known = (name for function, name in _KNOWN_ACTIVATIONS if function is activation)
+    cell = cells.Simple(next(known, activation))
     weights = _weights(features, 1, use_bias, kernel_init, bias_init)
     return _recurrent(ops.Recurrent("rnn", reverse), cell, weights, last, carry)
 
@@ -84,14 +80,8 @@ def lstm(
 
     Params: `kernel`, `recurrent_kernel` and `bias`, for the input, forget, cell and output gates.
     """
-
-    def cell(given: Gates, recalled: Gates, carry: tuple[Array, ...]) -> tuple[Array, Array]:
-        admit, keep, candidate, show = map(jnp.add, given, recalled)
-        memory = sigmoid(keep) * carry[1] + sigmoid(admit) * jnp.tanh(candidate)
-        return sigmoid(show) * jnp.tanh(memory), memory
-
     weights = _weights(features, 4, use_bias, kernel_init, bias_init)
-    return _recurrent(ops.Recurrent("lstm", reverse), cell, weights, last, carry)
+    return _recurrent(ops.Recurrent("lstm", reverse), cells.LongShortTerm(), weights, last, carry)
 
 
 @factory
@@ -110,16 +100,10 @@ def gru(
     Params: `kernel`, `recurrent_kernel`, `bias` and `recurrent_bias`, for the reset, update and
     candidate gates.
     """
-
-    def cell(given: Gates, recalled: Gates, carry: tuple[Array, ...]) -> tuple[Array]:
-        reset, keep = sigmoid(given[0] + recalled[0]), sigmoid(given[1] + recalled[1])
-        candidate = jnp.tanh(given[2] + reset * recalled[2])
-        return (candidate + keep * (carry[0] - candidate),)
-
     common = _weights(features, 3, use_bias, kernel_init, bias_init)
     second = {"recurrent_bias": Weight((3 * features,), bias_init)} if use_bias else {}
     op = ops.Recurrent("gru", reverse)
-    return _recurrent(op, cell, lambda shape: common(shape) | second, last, carry)
+    return _recurrent(op, cells.Gated(), lambda shape: common(shape) | second, last, carry)
 
 
 def _weights(
@@ -133,9 +117,11 @@ def _weights(
     }
 
 
-def _recurrent(op: ops.Recurrent, cell: Cell, weights: Weights, last: bool, carries: bool) -> Layer:
+def _recurrent(
+    op: ops.Recurrent, cell: cells.Cell, weights: Weights, last: bool, carries: bool
+) -> Layer:
     """A layer that scans `cell`."""
-    parts = 2 if op.cell == "lstm" else 1
+    parts = len(cell.carried)
 
     def unpack(inputs: PyTree) -> tuple[Array, PyTree]:
         if carries and not (isinstance(inputs, tuple | list) and len(inputs) == 2):
@@ -152,28 +138,20 @@ def _recurrent(op: ops.Recurrent, cell: Cell, weights: Weights, last: bool, carr
         require_match("params", params, weights, x.shape)
         require_only("state", state, ())
         x = jnp.asarray(x)
-        features, width = params["recurrent_kernel"].shape
-        # A matmul for each gate is faster than one for all, whose result must then be cut up.
-        gates = {name: jnp.split(value, width // features, -1) for name, value in params.items()}
-
-        def project(v: Array, prefix: str) -> Gates:
-            kernels, biases = gates[f"{prefix}kernel"], gates.get(f"{prefix}bias")
-            products = [widen(matmul(v.astype(x.dtype), kernel)) for kernel in kernels]
-            if biases is None:
-                return products
-            return [p + per_channel(b, p) for p, b in zip(products, biases, strict=True)]
-
-        def step(carry: tuple[Array, ...], given: Gates) -> tuple[tuple[Array, ...], Array]:
-            recalled = project(carry[0], "recurrent_")
-            # The gates are cheaper to work out again than to store for every step.
-            carry = jax.checkpoint(afresh(cell), prevent_cse=False)(given, recalled, carry)
-            return carry, carry[0].astype(x.dtype)
-
-        start = _start(given, parts, jnp.zeros_like(widen(x), shape=(x.shape[0], features)))
-        # The input's share of every step is worked out at once, outside the loop.
-        end, hidden = lax.scan(step, start, project(x.swapaxes(0, 1), ""), reverse=op.reverse)
-        y = end[0].astype(x.dtype) if last else hidden.swapaxes(0, 1)
-        return ((y, end if parts > 1 else end[0]) if carries else y), {}
+        features = len(params["recurrent_kernel"])
+        blank = jnp.zeros_like(widen(x), shape=(x.shape[0], features))
+        start = _start(given, parts, blank)
+        operands = {"x": x, **{name: jnp.asarray(w, blank.dtype) for name, w in params.items()}}
+        operands |= zip(cell.carried, start, strict=True)
+        recurrence = Recurrence(cell, features, op.reverse)
+        if isinstance(cell, cells.Simple) and callable(cell.activation):
+            found = recurrence.plain(operands)
+        else:
+            found = paired.call(recurrence, operands)
+        hidden = found["y"][:, 0 if op.reverse else -1]
+        end = (hidden, found["y_memory"]) if parts > 1 else hidden
+        y = (hidden if last else found["y"]).astype(x.dtype)
+        return ((y, end) if carries else y), {}
 
     def init(key: Array, inputs: PyTree) -> tuple[Params, State]:
         return draw(key, weights, unpack(inputs)[0].shape), {}
