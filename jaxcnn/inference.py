@@ -8,6 +8,7 @@ from jaxcnn.training import checks, compiled
 from jaxcnn.training.batches import open_batches, open_inputs
 from jaxcnn.training.losses import cross_entropy
 from jaxcnn.training.objective import Metrics, Objective, Score
+from jaxcnn.training.pixel_range import check_pixel_range
 from jaxcnn.training.scoring import Forward, collect_outputs, mean_scores
 
 
@@ -21,6 +22,7 @@ def predict(model: Layer, params: Params, state: State, x: Any, *, batch_size: i
     """
     model, batches = as_layer(model), open_inputs(x, batch_size)
     checks.check_layout(model, batches.example[0])
+    check_pixel_range(model, batches)
     return collect_outputs(batches, Forward(model, params, state))
 
 
@@ -44,6 +46,7 @@ def evaluate(
     model, objective = as_layer(model), Objective.of(loss, metrics)
     batches = open_batches(data, batch_size)
     checks.check_layout(model, batches.example[0])
+    check_pixel_range(model, batches)
     checks.check_head(model, objective)
     forward = Forward(model, params, state)
     checks.check_values(batches, objective, forward.output_shape(batches.example[0]))

@@ -1,0 +1,106 @@
+"""Noticing images that have been scaled already, before a model scales them from 0–255 again."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcnn.core import ops
+from jaxcnn.core.layer import Layer, init_shapes
+from jaxcnn.core.mode import eval_mode
+from jaxcnn.core.paths import walk
+from jaxcnn.core.shapes import PyTree
+from jaxcnn.core.taps import run_tapped
+from jaxcnn.training.batches import Arrays, Batch, Batches
+
+#: The brightest that a 0–1 image gets, with some noise or a cubic filter's overshoot.
+_BRIGHTEST_SCALED = 1.5
+#: The range of images that have been standardised with ImageNet's statistics, or similar ones.
+_DARKEST_STANDARDISED, _BRIGHTEST_STANDARDISED = -2.2, 2.9
+#: Below this, a value is no filter's undershoot of black.
+_CLEARLY_NEGATIVE = -0.25
+
+
+def check_pixel_range(
+    model: Layer, batches: Batches, augment: Callable[[Batch], Batch] | None = None
+) -> None:
+    """Refuse scaled images for a model that takes 0–255.
+
+    Arrays are judged as a whole, so they may hold any number of dark images, and a stream by its
+    first batch.
+    """
+    scalers = [(path, layer) for path, layer in walk(model) if _takes_bytes(layer.core.op)]
+    if not scalers:
+        return
+    batch = _scaled_batch(batches)
+    if batch is None:
+        return
+    # The augmentation, or the model itself, may bring them back to 0–255.
+    path, layer = scalers[0]
+    pixels = _input_at(model, path, (augment(batch) if augment else batch)[0])
+    if _looks_scaled(pixels):
+        raise ValueError(
+            f"The images seem to be scaled already: they run from {pixels.min():.3g} to "
+            f"{pixels.max():.3g}. The model takes 0–255, and scales them itself with {layer} at "
+            f"{path!r}. Pass them unscaled, as in x * 255 for images from 0 to 1, or take that "
+            f"layer out with jc.replace. If they really are this dark, pass them as uint8."
+        )
+
+
+def _takes_bytes(op: ops.Op | None) -> bool:
+    """Whether `op` brings values from 0 to 255 down to about 1."""
+    match op:
+        case ops.Rescale(factor=jax.core.Tracer()) | ops.Normalize(std=jax.core.Tracer()):
+            return False
+        case ops.Rescale():
+            return bool(1 / 257 < np.asarray(op.factor) < 1 / 126)
+        case ops.Normalize():
+            return bool(np.min(op.std) >= 32 and np.max(op.std) <= 256)
+    return False
+
+
+def _scaled_batch(batches: Batches) -> Batch | None:
+    """A batch with an input that looks scaled, if that input is nowhere too bright to be."""
+    samples = batches.batches() if isinstance(batches, Arrays) else [(batches.example, 0)]
+    suspects = list(range(len(jax.tree.leaves(batches.example[0]))))
+    found: dict[int, Batch] = {}
+    for batch, _ in samples:
+        inputs = jax.tree.leaves(batch[0])
+        suspects = [index for index in suspects if _could_be_scaled(inputs[index])]
+        if not suspects:
+            return None
+        found |= {i: batch for i in suspects if i not in found and _looks_scaled(inputs[i])}
+    return next((found[index] for index in suspects if index in found), None)
+
+
+def _could_be_scaled(x: np.ndarray) -> bool:
+    if not x.size or not jnp.issubdtype(x.dtype, jnp.floating):
+        return False
+    return bool(x.min() >= _DARKEST_STANDARDISED and x.max() <= _BRIGHTEST_STANDARDISED)
+
+
+def _looks_scaled(x: np.ndarray) -> bool:
+    if not _could_be_scaled(x):
+        return False
+    if x.min() < _CLEARLY_NEGATIVE:
+        return True
+    # Whole numbers are the darkest levels of 0–255.
+    return bool(x.max() <= _BRIGHTEST_SCALED and (x % 1).any())
+
+
+def _input_at(model: Layer, path: str, x: PyTree) -> np.ndarray:
+    """What reaches the layer at `path`. Nothing after it is compiled or run."""
+
+    def run(x: PyTree) -> PyTree:
+        seen = []
+
+        def note(path: str, x: PyTree, y: PyTree) -> PyTree:
+            seen.append(x)
+            return y
+
+        params, state = jax.tree.map(jnp.zeros_like, init_shapes(model, x))
+        run_tapped(model, params, state, x, eval_mode(jax.random.key(0)), [path], note)
+        return seen[0]
+
+    return np.asarray(jax.jit(run)(x))
