@@ -76,13 +76,18 @@ class Api(Structure):
         *_HEAD,
         ("api_version", Version),
         *_pointers("internal_api", "XLA_FFI_Error_Create"),
-        ("_unused", c_void_p * 10),
+        *_pointers("_details", "XLA_FFI_Error_Destroy"),
+        ("_unused", c_void_p * 8),
         *_pointers("XLA_FFI_ThreadPool_Schedule", "XLA_FFI_ThreadPool_NumThreads"),
     )
 
 
 class ErrorCreateArgs(Structure):
     _fields_ = (*_HEAD, ("message", c_void_p), ("errc", c_int32))
+
+
+class ErrorDestroyArgs(Structure):
+    _fields_ = (*_HEAD, ("error", c_void_p))
 
 
 class ScheduleArgs(Structure):

@@ -46,7 +46,7 @@ def object_code(module: Module) -> bytes:
 
 
 def _load(module: Module) -> int:
-    engine, _ = _engine()
+    engine = _engine()
     if module.name not in _loaded:
         for callee in module.callees:
             _load(callee)
@@ -72,11 +72,19 @@ def _target_machine(processor: Processor, optimised: bool) -> Any:
 
 
 @functools.cache
-def _engine() -> tuple[Any, ctypes.c_int64]:
-    """The linker that owns all loaded code, and the key to each thread's scratch memory."""
-    llvm, libc, key = _llvm(), ctypes.CDLL(None), ctypes.c_int64()
-    if libc.pthread_key_create(ctypes.byref(key), libc.free):
-        raise OSError("The C library has no thread-local key left for jaxcnn's kernels.")
-    llvm.add_symbol(SCRATCH_KEY, ctypes.addressof(key))
+def _engine() -> Any:
+    """The linker that owns all loaded code."""
+    llvm = _llvm()
+    llvm.add_symbol(SCRATCH_KEY, _new_scratch_key())
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine), key
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+
+
+def _new_scratch_key() -> int:
+    """The address of a thread-local key. It is never freed: kernels may run as Python exits."""
+    libc = ctypes.CDLL(None)
+    libc.calloc.restype = ctypes.c_void_p
+    address = libc.calloc(1, ctypes.sizeof(ctypes.c_int64))
+    if not address or libc.pthread_key_create(ctypes.c_void_p(address), libc.free):
+        raise OSError("The C library has no thread-local key left for jaxcnn's kernels.")
+    return address

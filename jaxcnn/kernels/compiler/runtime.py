@@ -128,7 +128,7 @@ def _lead(frame: Record, job: Record, scratch: Pointer) -> None:
     with when(wanted > 1):
         ask["ctx"].write_pointer(frame["ctx"].read_pointer())
         ask["num_threads"].write_pointer(pool_size)
-        _call_xla(frame, "XLA_FFI_ThreadPool_NumThreads", ask)
+        _try_xla(frame, "XLA_FFI_ThreadPool_NumThreads", ask)
     threads = maximum(1, minimum(pool_size.read(), wanted))
     job["threads"].write(threads)
     job["owners"].write(threads)
@@ -139,7 +139,7 @@ def _lead(frame: Record, job: Record, scratch: Pointer) -> None:
     schedule["task"].write_pointer(Pointer(current().refer_to(helper)))
     schedule["data"].write_pointer(job.start)
     for _ in loop(threads - 1):
-        with when(~_call_xla(frame, "XLA_FFI_ThreadPool_Schedule", schedule).is_null()):
+        with when(~_try_xla(frame, "XLA_FFI_ThreadPool_Schedule", schedule)):
             job["owners"].add_atomically(-1)
 
     _work(job.start, scratch)
@@ -252,6 +252,16 @@ def _out_of_memory(frame: Record) -> Pointer:
     error["message"].write_pointer(Pointer("@message"))
     error["errc"].write(ffi.RESOURCE_EXHAUSTED)
     return _call_xla(frame, "XLA_FFI_Error_Create", error)
+
+
+def _try_xla(frame: Record, name: str, arguments: Record) -> Condition:
+    """Whether the call succeeds. Its error, if it gives one, is ours to free."""
+    error = _call_xla(frame, name, arguments)
+    with when(~error.is_null()):
+        destroy = Record.on_stack(ffi.ErrorDestroyArgs)
+        destroy["error"].write_pointer(error)
+        _call_xla(frame, "XLA_FFI_Error_Destroy", destroy)
+    return error.is_null()
 
 
 def _call_xla(frame: Record, name: str, arguments: Record) -> Pointer:
