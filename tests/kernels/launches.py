@@ -1,0 +1,172 @@
+"""The launches that programs make, caught as they are lowered, for running without XLA."""
+
+import dataclasses
+import zlib
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from jaxcnn.kernels import paired
+from jaxcnn.kernels.activations import ACTIVATIONS
+from jaxcnn.kernels.block import Block, Measure
+from jaxcnn.kernels.compiler import kernel, machine
+from jaxcnn.kernels.compiler.function import current
+from jaxcnn.kernels.layer_norm import LayerNorm
+from jaxcnn.kernels.pool import Pool
+from jaxcnn.kernels.stream.prologue import Prologue
+from jaxcnn.kernels.window import Window
+from tests.kernels import cases
+
+DTYPES = jnp.float32, jnp.bfloat16, jnp.float16
+
+
+@dataclasses.dataclass
+class Caught:
+    launch: kernel.Launch
+    operands: dict
+    scratch_values: int
+
+    def arrays(self, spike=False):
+        """Operands with positive values. A spike sends Winograd's method the direct way."""
+        arrays = []
+        for name, like in self.operands.items():
+            values = np.random.default_rng(zlib.crc32(name.encode())).uniform(0.1, 2, like.shape)
+            if name in ("x", "d_y", "kernel"):
+                values -= 1
+            if name == "x" and spike:
+                values.flat[values.size // 2] = 200
+            arrays.append(np.asarray(values).astype(like.dtype))
+        return arrays
+
+
+def launches_of(fn, *args):
+    """Every kernel in a program. None is compiled."""
+    caught, trace = [], kernel.trace
+
+    def catch(name, body, operands, results):
+        used = []
+
+        def watched(buffers):
+            body(buffers)
+            used.append(current().scratch_values)
+
+        launch = trace(name, watched, operands, results)
+        caught.append(Caught(launch, {n: jax.typeof(a) for n, a in operands.items()}, *used))
+        return launch
+
+    with mock.patch.object(kernel, "trace", catch), mock.patch.object(machine, "register"):
+        jax.jit(lambda *args: fn(*args)).lower(*args)
+    return caught
+
+
+def modules_of(caught):
+    """All the functions that these launches need, by name."""
+    found, waiting = {}, [one.launch.handler for one in caught]
+    while waiting:
+        module = waiting.pop()
+        if module.name not in found:
+            found[module.name] = module
+            waiting += module.callees
+    return found
+
+
+@dataclasses.dataclass
+class Case:
+    function: paired.Paired
+    shape: tuple
+    dtype: type = jnp.float32
+    #: What `cases.any_blocks` is given.
+    blocks: tuple = (0, None, False)
+
+    def launches(self):
+        """Those of its values and all its gradients."""
+        function = self.function
+        operands = cases.operands_for(function, self.shape, self.dtype)
+        varied = {name: operands[name] for name in function.differentiable if name in operands}
+
+        def both(varied, operands):
+            def forward(varied):
+                results = paired.call(function, operands | varied)
+                return results.get("y", 0.0), results
+
+            y, pull, results = jax.vjp(forward, varied, has_aux=True)
+            return results, pull(y)
+
+        with cases.any_blocks(*self.blocks):
+            caught = launches_of(both, varied, operands)
+        assert caught
+        return caught
+
+
+def convolution_case(conv, batch=2, prologue=None, measures=False, **options):
+    block = Block(prologue or Prologue(), conv, measures)
+    return Case(block, (batch, *conv.input_size, conv.inputs), **options)
+
+
+def pool_case(pool, channels, prologue=None, **options):
+    block = Block(prologue or Prologue(), pool)
+    return Case(block, (2, *pool.window.input_size, channels), **options)
+
+
+def _square_pool(length, size, stride, reduction):
+    return Pool(Window(*((n, n) for n in (length, size, stride, 1, (1, 1)))), reduction)
+
+
+_RELU = Prologue("batch", activation="relu")
+#: One of each kind of kernel, with widths that end in part of a vector.
+EACH_KIND = [
+    convolution_case(cases.square(7, 3, 3, 21, stride=2), prologue=_RELU, measures=True),
+    convolution_case(cases.square(9, 3, 19, 21), blocks=(1, None, True)),
+    convolution_case(cases.square(5, 3, 19, 19, groups=19), dtype=jnp.bfloat16),
+    pool_case(_square_pool(7, 3, 2, "max"), 21, Prologue(dropout=True)),
+    pool_case(_square_pool(5, 2, 2, "mean"), 3, dtype=jnp.float16),
+    Case(Block(Prologue("batch", group_size=3, skip=True, activation="silu")), (37, 21)),
+    Case(Measure(3), (37, 21)),
+    Case(LayerNorm("gelu"), (3, 5, 21)),
+]
+EACH_ACTIVATION = [
+    Case(Block(Prologue(activation=name)), (2, 3, 21), dtype)
+    for name in ACTIVATIONS
+    for dtype in DTYPES
+]
+
+
+def random_cases(count):
+    """The same ones every time."""
+    dtypes, flags = st.sampled_from((jnp.float32, *DTYPES)), st.booleans()
+    channels, batches = st.sampled_from((1, 3, 16, 21, 300)), st.sampled_from((1, 2, 5))
+    shapes, seeds = st.tuples(batches, st.integers(1, 70), channels), st.integers(0, 99)
+    prologues = cases.prologues(tuple(ACTIVATIONS))
+
+    def convolutions(problems, tiled):
+        blocks = st.tuples(seeds, st.sampled_from((None, 20_000)), st.just(tiled))
+        return st.builds(
+            convolution_case, problems, batches, prologues, flags, dtype=dtypes, blocks=blocks
+        )
+
+    elementwise = st.builds(Block, cases.prologues(tuple(ACTIVATIONS), skip=True))
+    layer_norms = st.builds(LayerNorm, st.sampled_from((None, *ACTIVATIONS)))
+    kinds = (
+        convolutions(cases.convolutions(), tiled=False),
+        convolutions(cases.convolutions((2, 3), (1, 2, 3, 3, 5), unit=True), tiled=True),
+        st.builds(pool_case, cases.pools(), channels, prologues, dtype=dtypes),
+        st.builds(Case, elementwise | layer_norms, shapes, dtypes),
+    )
+    return [case for kind in kinds for case in _examples(kind, count)]
+
+
+def _examples(strategy, count):
+    found = []
+
+    @settings(max_examples=count + 1, derandomize=True, database=None, phases=[Phase.generate])
+    @given(strategy)
+    def collect(example):
+        found.append(example)
+
+    collect()
+    # The first is always the simplest.
+    return found[1:]
