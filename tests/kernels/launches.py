@@ -10,6 +10,7 @@ import numpy as np
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+import jaxcnn as jc
 from jaxcnn.kernels import paired
 from jaxcnn.kernels.activations import ACTIVATIONS
 from jaxcnn.kernels.block import Block, Measure
@@ -19,6 +20,7 @@ from jaxcnn.kernels.layer_norm import LayerNorm
 from jaxcnn.kernels.pool import Pool
 from jaxcnn.kernels.stream.prologue import Prologue
 from jaxcnn.kernels.window import Window
+from tests.helpers import KEY
 from tests.kernels import cases
 
 DTYPES = jnp.float32, jnp.bfloat16, jnp.float16
@@ -102,6 +104,28 @@ class Case:
         return caught
 
 
+@dataclasses.dataclass
+class LayerCase:
+    layer: jc.Layer
+    shape: tuple
+    dtype: type = jnp.float32
+
+    def gradient(self):
+        """Its gradient as a function, and the shapes of that function's arguments."""
+
+        def loss(params, x, state):
+            return jnp.square(self.layer.apply(params, state, x, jc.train_mode())[0]).sum()
+
+        x = jax.ShapeDtypeStruct(self.shape, self.dtype)
+        params, state = jax.eval_shape(self.layer.init, KEY, x)
+        return jax.grad(loss, (0, 1)), params, x, state
+
+    def launches(self):
+        caught = launches_of(*self.gradient())
+        assert caught
+        return caught
+
+
 def convolution_case(conv, batch=2, prologue=None, measures=False, **options):
     block = Block(prologue or Prologue(), conv, measures)
     return Case(block, (batch, *conv.input_size, conv.inputs), **options)
@@ -127,6 +151,8 @@ EACH_KIND = [
     Case(Block(Prologue("batch", group_size=3, skip=True, activation="silu")), (37, 21)),
     Case(Measure(3), (37, 21)),
     Case(LayerNorm("gelu"), (3, 5, 21)),
+    LayerCase(jc.upsample(2, "linear"), (2, 3, 5, 21)),
+    LayerCase(jc.gru(5), (3, 4, 3)),
 ]
 EACH_ACTIVATION = [
     Case(Block(Prologue(activation=name)), (2, 3, 21), dtype)
@@ -150,7 +176,18 @@ def random_cases(count):
 
     elementwise = st.builds(Block, cases.prologues(tuple(ACTIVATIONS), skip=True))
     layer_norms = st.builds(LayerNorm, st.sampled_from((None, *ACTIVATIONS)))
+    upsamplings = st.builds(
+        jc.upsample, st.tuples(*[st.integers(1, 4)] * 2), st.sampled_from(("nearest", "linear"))
+    )
+    images = st.tuples(batches, st.integers(1, 9), st.integers(1, 40), channels)
+    recurrent = st.builds(
+        lambda make, features, reverse: make(features, reverse=reverse),
+        *(st.sampled_from((jc.rnn, jc.lstm, jc.gru)), channels, flags),
+    )
+    sequences = st.tuples(st.sampled_from((1, 5, 37)), st.integers(1, 5), channels)
     kinds = (
+        st.builds(LayerCase, upsamplings, images, dtypes)
+        | st.builds(LayerCase, recurrent, sequences, dtypes),
         convolutions(cases.convolutions(), tiled=False),
         convolutions(cases.convolutions((2, 3), (1, 2, 3, 3, 5), unit=True), tiled=True),
         st.builds(pool_case, cases.pools(), channels, prologues, dtype=dtypes),

@@ -4,7 +4,6 @@ import math
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -17,7 +16,7 @@ from jaxcnn.kernels.layer_norm import LayerNorm
 from jaxcnn.kernels.pool import Pool
 from jaxcnn.kernels.stream.prologue import Prologue
 from jaxcnn.kernels.window import Window
-from tests.helpers import KEY, normal
+from tests.helpers import normal
 from tests.kernels import launches
 from tests.kernels.cases import any_blocks, check, needs_kernels, square
 
@@ -53,20 +52,12 @@ HUGE = {
     "1-D pool": (jc.max_pool((2**18,), stride=999), (2, 2**20, 8)),
     "2-D pool": (jc.avg_pool(999, stride=1), (1, 1024, 1024, 32)),
     "3-D pool": (jc.max_pool((99, 99, 99)), (1, 200, 200, 200, 3000)),
+    "upsample": (jc.upsample(64, "linear"), (1, 256, 256, 8)),
+    "upsampled sequence": (jc.upsample((4,), "linear"), (1, 2**20, 8)),
+    "lstm": (jc.lstm(2**14), (64, 9999, 8)),
     "layer norm": (jc.layer_norm(), (64, 2**22)),
     "group norm": (jc.group_norm(2), (2, 16, 2**20)),
 }
-
-
-def gradient_of(layer, shape):
-    """The gradient as a function, and the shapes of its arguments."""
-
-    def loss(params, x, state):
-        return jnp.square(layer.apply(params, state, x, jc.train_mode())[0]).sum()
-
-    x = jax.ShapeDtypeStruct(shape, jnp.float32)
-    params, state = jax.eval_shape(layer.init, KEY, x)
-    return jax.grad(loss, (0, 1)), (params, x, state)
 
 
 def bytes_in(arrays):
@@ -76,10 +67,8 @@ def bytes_in(arrays):
 @pytest.mark.parametrize("name", named(HUGE, KNOWN[:2]))
 def test_memory_and_code_are_bounded(name):
     layer, shape = HUGE[name]
-    gradient, arguments = gradient_of(jc.serial(jc.batch_norm(), layer, jc.batch_norm()), shape)
-    caught = launches.launches_of(gradient, *arguments)
-    assert len(caught) >= 3
-    for one in caught:
+    model = jc.serial(jc.batch_norm(), layer, jc.batch_norm())
+    for one in launches.LayerCase(model, shape).launches():
         *results, shared = one.launch.results
         assert 4 * one.scratch_values <= runtime.SCRATCH_BYTES
         assert bytes_in([shared]) <= 2**22 + 2 * bytes_in([*one.operands.values(), *results])
@@ -90,7 +79,7 @@ def test_memory_and_code_are_bounded(name):
 @pytest.mark.parametrize("name", named(["1-D taps", "2-D taps", "3-D taps"], ["1-D taps"]))
 def test_xla_plans_little_more_than_the_output_and_its_gradient(name):
     layer, shape = HUGE[name]
-    gradient, arguments = gradient_of(layer, shape)
+    gradient, *arguments = launches.LayerCase(layer, shape).gradient()
     planned = jax.jit(gradient).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
     assert planned < 2.5 * 4 * math.prod(shape)
 

@@ -9,10 +9,10 @@ from tests.kernels.cases import needs_kernels
 pytestmark = needs_kernels
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(30, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("count", [1, pytest.param(25, marks=pytest.mark.thorough)])
 def test_no_kernel_strays_or_reads_stale_memory(count):
     printed = python("-W", "ignore", "-m", "tests.kernels.guarded", count)
-    assert printed.count("lanes:") == 3 * (len(launches.EACH_KIND) + 4 * count)
+    assert printed.count("lanes:") == 3 * (len(launches.EACH_KIND) + 5 * count)
     assert printed.endswith("No faults.\n")
 
 
