@@ -19,6 +19,7 @@ from jaxcnn.tables import format_table
 from jaxcnn.training import checks, scoring
 from jaxcnn.training.batches import open_inputs
 from jaxcnn.training.objective import SIGMOID_LOSSES, SOFTMAX_LOSSES, bare
+from jaxcnn.training.pixel_range import check_pixel_range
 from jaxcnn.training.run import DivergenceError, Run
 from jaxcnn.training.trial import Trial
 
@@ -111,6 +112,7 @@ class Sweep:
         batches, forwards = open_inputs(x, batch_size), []
         for trial in trials:
             checks.check_layout(trial.trainer.model, batches.example[0])
+            check_pixel_range(trial.trainer.model, batches)
             forwards.append(scoring.Forward(trial.trainer.model, trial.run.params, trial.run.state))
         outputs = scoring.collect_outputs(batches, lambda x: [forward(x) for forward in forwards])
         loss = bare(trials[0].trainer.objective.loss)

@@ -15,6 +15,7 @@ from jaxcnn.training import checks, compiled
 from jaxcnn.training.batches import Batches
 from jaxcnn.training.devices import Devices
 from jaxcnn.training.options import Options
+from jaxcnn.training.pixel_range import check_pixel_range
 from jaxcnn.training.run import Run
 from jaxcnn.training.step import Trainer, TrainState
 from jaxcnn.training.stopping import EarlyStopping, Monitor, main_loss
@@ -89,9 +90,11 @@ def _check(
     outputs = output_shape(model, shapes.params, shapes.state, x)
     augment = compiled.jit(functools.partial(trainer.augmented, jax.random.key(0)))
     checks.check_values(train, objective, outputs, trainer.augment and augment)
+    check_pixel_range(model, train, trainer.augment and augment)
     if validation is not None:
         x_held, y_held = abstract(validation.example)
         checks.check_layout(model, x_held)
+        check_pixel_range(model, validation)
         outputs = output_shape(model, shapes.params, shapes.state, x_held)
         checks.check_values(validation, objective, outputs)
         jax.eval_shape(lambda *pair: objective.totals(*pair), outputs, y_held)

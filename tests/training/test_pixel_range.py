@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxcnn as jc
@@ -79,3 +80,28 @@ def test_each_input_is_judged_on_its_own():
 def test_models_that_take_scaled_images_pass():
     for model in (jc.normalize(0.5, 0.25), jc.serial(jc.rescale(255), jc.rescale(1 / 255))):
         assert jc.predict(model, {}, {}, UNIT).max() > 0.9
+
+
+def test_fit_and_sweep_notice_in_training_and_validation_data():
+    def build(rate):
+        return MODEL, optax.sgd(rate)
+
+    for data, validation in (((UNIT, LABELS), None), ((IMAGES, LABELS), (UNIT, LABELS))):
+        with refused():
+            jc.fit(*build(0.1), data, validation=validation, key=KEY)
+        with refused():
+            jc.sweep(build, jc.grid(rate=[0.1]), data, validation=validation, key=KEY)
+    found = jc.sweep(build, jc.grid(rate=[0.1]), (IMAGES, LABELS), key=KEY)
+    with refused():
+        found.predict(UNIT)
+
+
+def test_an_augmentation_may_undo_the_scaling():
+    def restore(key, x, y):
+        return 255 * x, y
+
+    runs = [
+        jc.fit(MODEL, optax.sgd(0.1), (x, LABELS), key=KEY, augment=augment)
+        for x, augment in ((UNIT, restore), (IMAGES, None))
+    ]
+    assert runs[0].history["loss"] == pytest.approx(runs[1].history["loss"])
