@@ -125,11 +125,19 @@ def _require_mixing_settings(classes: int, alpha: ArrayLike) -> None:
 
 def _draw_partners(key: Array, count: int, alpha: ArrayLike) -> tuple[Array, Array]:
     """For each sample, the index of another, and the share that that one gets."""
+    order, radius, turn = jax.random.uniform(key, (3, count), jnp.float32)
     # As alpha nears 0 so does the mixing, but Beta(0, 0) itself is undefined.
-    safe = jnp.maximum(alpha, 1e-6)
-    share = jax.random.beta(fold(key, "share"), safe, safe, (count,), jnp.float32)
-    partner = jax.random.permutation(fold(key, "partner"), count)
-    return partner, jnp.where(jnp.asarray(alpha) > 0, share, 0)
+    share = _symmetric_beta(jnp.maximum(jnp.asarray(alpha, jnp.float32), 1e-6), radius, turn)
+    return jnp.argsort(order), jnp.where(jnp.asarray(alpha) > 0, share, 0)
+
+
+def _symmetric_beta(alpha: Array, radius: Array, turn: Array) -> Array:
+    """Beta(alpha, alpha) from two uniform draws; `jax.random.beta` takes seconds to compile.
+
+    The polar method gives Student's t of `2 * alpha` degrees, here over the root of that number.
+    """
+    slope = jnp.sqrt(jnp.expm1(-jnp.log1p(-radius) / alpha)) * jnp.cos(2 * jnp.pi * turn)
+    return (1 + jnp.sin(jnp.arctan(slope))) / 2
 
 
 def _blend(first: Array, second: Array, share: Array) -> Array:

@@ -2,8 +2,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.special
 
 import jaxcnn as jc
+from jaxcnn.training.augment import _draw_partners
 from jaxcnn.training.ignored import is_ignored
 from tests.helpers import KEY, assert_close, assert_same, blobs, linear_model, quickly
 
@@ -141,3 +143,14 @@ def test_an_augmentation_may_make_the_labels_but_not_hide_bad_ones():
     assert_close(shifted.params, jc.fit(data=(x, y), **options).params)
     with pytest.raises(ValueError, match="from 0 to 2"):
         jc.fit(data=(x, y[:, None] + 1), augment=jc.augment.mixup(3), **options)
+
+
+@pytest.mark.parametrize("alpha", [0.05, 0.2, 1.0, 8.0])
+def test_shares_follow_the_beta_distribution(alpha):
+    count = 20_000
+    partner, share = quickly(lambda key, alpha: _draw_partners(key, count, alpha), KEY, alpha)
+    assert sorted(partner.tolist()) == list(range(count))
+    assert abs(np.corrcoef(partner, np.arange(count))[0, 1]) < 0.03
+    places = np.array([1e-4, 0.01, 0.1, 0.3, 0.45, 0.5, 0.7, 0.99])
+    below = (np.asarray(share)[:, None] <= places).mean(0)
+    np.testing.assert_allclose(below, scipy.special.betainc(alpha, alpha, places), atol=0.012)
