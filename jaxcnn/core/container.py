@@ -1,6 +1,7 @@
 """What every layer with children shares: their names, their keys and their parts of the trees."""
 
 import collections
+import contextvars
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -21,6 +22,9 @@ from jaxcnn.core.printing import format_value
 from jaxcnn.core.shapes import PyTree
 
 _NESTED = "inside a JAX transformation, such as lax.scan, lax.cond or vmap"
+#: Output shapes by layer and input, so that repeated blocks are traced once. They are kept only
+#: while the outermost `init` runs.
+_known_outputs: contextvars.ContextVar[dict[tuple, PyTree]] = contextvars.ContextVar("outputs")
 
 
 class Call(Protocol):
@@ -104,14 +108,24 @@ def container(
 def _init_in_turn(
     children: Mapping[str, Layer], wire: Wiring, key: Array, x: PyTree
 ) -> dict[str, tuple[Params, State]]:
-    trees = {}
+    trees, known = {}, _known_outputs.get({})
 
     def call(name: str, x: PyTree, mode: Mode | None = None) -> PyTree:
         with inside(name):
             trees[name] = children[name].init(fold(key, name), x)
-            return output_shape(children[name], *trees[name], x)
+            if children[name].fingerprint is None:
+                return output_shape(children[name], *trees[name], x)
+            leaves, structure = jax.tree.flatten(x)
+            case = children[name].fingerprint, structure, *leaves
+            if case not in known:
+                known[case] = output_shape(children[name], *trees[name], x)
+            return known[case]
 
-    wire(children, call, x, eval_mode())
+    token = _known_outputs.set(known)
+    try:
+        wire(children, call, x, eval_mode())
+    finally:
+        _known_outputs.reset(token)
     return trees
 
 

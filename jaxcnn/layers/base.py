@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.nn import initializers
 
@@ -25,11 +26,19 @@ Initializer = Callable[..., Array]
 zeros: Initializer = initializers.zeros
 ones: Initializer = initializers.ones
 
+#: Weights are cut from a draw of one of these sizes, so that a few programs serve every layer.
+_DRAW_SIZES = 2**13, 2**16, 2**19
+
 
 def lecun_uniform(key: Array, shape: Shape, dtype: Any, gain: float = 1) -> Array:
-    """JAX's initialiser of this name, drawn flat: with four axes it takes seconds to compile."""
-    values = jax.random.uniform(key, (math.prod(shape),), dtype, -1).reshape(shape)
-    return values * math.sqrt(3 * gain / math.prod(shape[:-1]))
+    """JAX's initialiser of this name, which compiles anew for every shape, and for seconds."""
+    count = math.prod(shape)
+    drawn = next((size for size in _DRAW_SIZES if size >= count), count)
+    values: Any = jax.random.uniform(key, (drawn,), dtype, -1)
+    if not isinstance(values, jax.core.Tracer):
+        values = np.asarray(values)  # Cutting it on the device would compile too.
+    scale = np.asarray(math.sqrt(3 * gain / math.prod(shape[:-1])), dtype)
+    return jax.device_put(values[:count].reshape(shape) * scale)
 
 
 def he_uniform(key: Array, shape: Shape, dtype: Any) -> Array:

@@ -10,6 +10,8 @@ from jax import Array
 from jaxcnn.core.mode import is_key
 from jaxcnn.core.shapes import PyTree, abstract, describe
 
+_MOST_TO_COPY = 2**16
+
 
 def typed_like(before: PyTree, after: PyTree) -> PyTree:
     """`after` in the dtypes of `before`. None is weak, which would make a step trace twice."""
@@ -42,6 +44,16 @@ def require_same_tree(before: PyTree, after: PyTree) -> None:
             f"A layer or an optimizer must return state like the state it got, but "
             f"{describe(before)} became {describe(after)}."
         )
+
+
+def float_vectors(tree: PyTree) -> list[Array]:
+    """The floats of `tree` in few arrays, since XLA takes long to compile a test of each leaf."""
+    large: list[Array] = []
+    small: dict[Any, list[Array]] = {}
+    for leaf in filter(is_float, jax.tree.leaves(tree)):
+        group = large if leaf.size > _MOST_TO_COPY else small.setdefault(leaf.dtype, [])
+        group.append(leaf.ravel())
+    return [*large, *map(jnp.concatenate, small.values())]
 
 
 def all_finite(tree: PyTree) -> Array:

@@ -17,7 +17,7 @@ from jaxcnn.core.paths import walk
 from jaxcnn.core.shapes import PyTree
 from jaxcnn.training import compiled, optimizers, statistics
 from jaxcnn.training.batches import Batch
-from jaxcnn.training.carry import all_finite, stayed_finite
+from jaxcnn.training.carry import all_finite, float_vectors, stayed_finite
 from jaxcnn.training.step import TrainState
 from jaxcnn.training.trial import Group, Traced, Trial
 
@@ -46,8 +46,10 @@ def first_states(group: Group) -> list[TrainState]:
     program, states = compiled.jit(start), []
     for trial in group.trials:
         weights, model = trial.options.weights, trial.trainer.model
-        if weights is None and any(layer.without_weights for _, layer in walk(model)):
-            # Inside a program, pretrained weights would be constants for XLA to copy and fold.
+        # Inside a program, pretrained weights would be constants for XLA to copy and fold. And
+        # compiling every layer's draws pays off only over several trials.
+        is_pretrained = any(layer.without_weights for _, layer in walk(model))
+        if weights is None and (is_pretrained or len(group.trials) == 1):
             weights = model.init(trial.run.key, group.x)
         state = program(*group.devices.put_locally((_arguments(group, trial), weights)))
         states.append(state if group.size is None else jax.device_get(state))
@@ -120,7 +122,8 @@ def _advance(group: Group, own: tuple[TrialArguments, TrainState, Array], steps:
 
     blank = {name: jnp.zeros(len(order), "float32") for name in trainer.objective.names}
     end, table = lax.fori_loop(steps.first, steps.stop, step, (start, blank))
-    return end, table, all_finite(end.params) & stayed_finite(_sums(start), _sums(end))
+    sums_are_finite = stayed_finite(float_vectors(_sums(start)), float_vectors(_sums(end)))
+    return end, table, all_finite(float_vectors(end.params)) & sums_are_finite
 
 
 def _refit(

@@ -8,6 +8,7 @@ import pytest
 
 import jaxcnn as jc
 from jaxcnn.training import epoch, loss_scaling
+from jaxcnn.training.carry import float_vectors
 from tests.helpers import KEY, assert_close, linear_model, normal
 from tests.training.common import DATA, SGD, X, fit
 
@@ -96,3 +97,12 @@ def test_the_loss_scale_grows_again(monkeypatch):
         carry, _ = step(carry, (x, np.float32([size])), KEY)
         scales.append(int(np.log2(carry.loss_scale.scale)))
     assert scales == [12, 12, 13, 13, 14]
+
+
+def test_every_float_is_watched_whatever_its_size_or_dtype():
+    tree = [np.ones(3, "float32"), np.ones((2, 2), "float16"), np.ones(2**16 + 1, "float32")]
+    assert sum(vector.size for vector in float_vectors([*tree, np.arange(5)])) == 2**16 + 8
+    for leaf in tree:
+        leaf.flat[-1] = np.inf
+        assert not all(np.isfinite(vector).all() for vector in float_vectors(tree))
+        leaf.flat[-1] = 1
