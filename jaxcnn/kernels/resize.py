@@ -1,29 +1,40 @@
 """Reading images at fractional positions."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxcnn.kernels.dtypes import as_float, widen
 
+# With this many zeros around an image, a position outside it is held to the border and reads only
+# those, so no pixel needs a test of its own.
+_BORDER = 2
+
 
 def sample(x: Array, rows: Array, columns: Array, *, linear: bool) -> Array:
     """Each image of `(N, H, W, C)` at its own fractional positions `(N, h, w)`; zero outside it."""
-    height, width, channels = x.shape[1:]
-    flat = x.reshape(x.shape[0], height * width, channels)
+    batch, height, width, channels = x.shape
+    pitch, sides = width + 2 * _BORDER, (_BORDER, _BORDER)
+    framed = jnp.pad(x, ((0, 0), sides, sides, (0, 0)))
+    flat = framed.reshape(batch, (height + 2 * _BORDER) * pitch, channels)
 
-    def at(row: Array, column: Array) -> Array:
-        inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
-        index = jnp.where(inside, row.astype(jnp.int32) * width + column.astype(jnp.int32), 0)
-        pixels = jax.vmap(lambda image, i: image.at[i].get(mode="promise_in_bounds"))(flat, index)
-        return jnp.where(inside[..., None], pixels, jnp.zeros((), x.dtype))
+    def in_frame(place: Array, length: int) -> Array:
+        return jnp.clip(place.astype(jnp.int32), -_BORDER, length) + _BORDER
 
+    def read(image: Array, index: Array) -> Array:
+        return image.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    top, left = map(jnp.floor if linear else jnp.round, (rows, columns))
+    corner = in_frame(top, height) * pitch + in_frame(left, width)
     if not linear:
-        return at(jnp.round(rows), jnp.round(columns))
-    dtype = widen(as_float(x)).dtype
-    corners = [(jnp.floor(rows) + i, jnp.floor(columns) + j) for i in (0, 1) for j in (0, 1)]
-    weights = [((1 - abs(rows - r)) * (1 - abs(columns - c)))[..., None] for r, c in corners]
-    terms = [at(*c).astype(dtype) * w.astype(dtype) for c, w in zip(corners, weights, strict=True)]
-    return functools.reduce(jnp.add, terms)
+        return jax.vmap(read)(flat, corner)
+
+    def blend(first: Array, second: Array, share: Array) -> Array:
+        weight = share[..., None].astype(first.dtype)
+        return first * (1 - weight) + second * weight
+
+    def along_row(start: Array) -> Array:
+        first, second = (widen(as_float(jax.vmap(read)(flat, start + i))) for i in (0, 1))
+        return blend(first, second, columns - left)
+
+    return blend(along_row(corner), along_row(corner + pitch), rows - top)

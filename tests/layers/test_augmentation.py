@@ -1,8 +1,10 @@
 import colorsys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.ndimage
 
 import jaxcnn as jc
 from jaxcnn.kernels.resize import sample
@@ -68,6 +70,21 @@ def test_sampling_interpolates_and_is_zero_outside():
     at = (jnp.array([[rows]]), jnp.array([[columns]]))
     assert sample(x, *at, linear=True).ravel().tolist() == [2.5, 1.75, 0.25]
     assert sample(x, *at, linear=False).ravel().tolist()[1:] == [2, 0]
+
+
+@pytest.mark.parametrize("linear", [True, False])
+def test_sampling_matches_scipy_near_the_edges_and_far_beyond(linear):
+    rng = np.random.default_rng(0)
+    x = rng.random((2, 4, 6, 1), np.float32)
+    rows, columns = rng.uniform(-5, 11, (2, 2, 20, 20)).astype(np.float32)
+    rows[:, 0, :2] = 1e12, -1e12
+    near = np.clip(rows, -9, 99)
+    expected = [
+        scipy.ndimage.map_coordinates(image[..., 0], at, order=int(linear), mode="grid-constant")
+        for image, *at in zip(x, near, columns, strict=True)
+    ]
+    got = jax.jit(sample, static_argnames="linear")(x, rows, columns, linear=linear)
+    np.testing.assert_allclose(got[..., 0], expected, atol=1e-6)
 
 
 def test_affine_moves_stay_in_their_ranges():
