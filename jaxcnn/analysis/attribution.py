@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike
 
 from jaxcnn.core import ops
@@ -15,7 +16,7 @@ from jaxcnn.core.matching import arrange, one_tree
 from jaxcnn.core.mode import eval_mode
 from jaxcnn.core.paths import join, leaves_under, walk
 from jaxcnn.core.shapes import PyTree, describe
-from jaxcnn.core.taps import Tap, run_tapped
+from jaxcnn.core.taps import Tap, require_reachable, run_tapped
 from jaxcnn.kernels.dtypes import as_float, widen
 from jaxcnn.layers.patches import Patches
 
@@ -25,7 +26,8 @@ Score = Callable[[PyTree, dict[str, Tap]], Array]
 _SQUASHES = (jax.nn.sigmoid, jax.nn.hard_sigmoid, jax.nn.softmax, jax.nn.log_softmax)
 #: What comes out of these is logits or probabilities, as went in.
 _PASS_SCORES_ON = (
-    *(ops.Identity, ops.Cast, ops.Dropout, ops.Flatten, ops.Reshape, ops.Upsample),
+    *(ops.Identity, ops.Cast, ops.Dropout, ops.Flatten, ops.Reshape),
+    *(ops.Upsample, ops.Resize, ops.PixelShuffle),
     *(ops.GlobalPool, ops.MaxPool, ops.AvgPool, ops.AdaptiveAvgPool),
 )
 
@@ -70,9 +72,10 @@ def grad_cam(
     score = _scorer(model, params, state, x, classes)
 
     def nudged_score(nudge: Array) -> tuple[Array, Array]:
-        seen = []
+        seen, trace = [], get_opaque_trace_state()
 
         def tap(at: str, x: PyTree, y: Array) -> Array:
+            require_reachable(trace)
             seen.append(y)
             return y + nudge
 
@@ -118,15 +121,28 @@ def _scorer(
 ) -> Score:
     """Samples do not meet in eval mode, so the gradients of their scores stay apart."""
     head_path, head = _head(model)
-    weights = leaves_under(one_tree(params, state), head_path)
+    weights, inner = one_tree(params, state), _deciding_leaves(head, head_path)
 
     def run(x: PyTree, taps: dict[str, Tap], unsquash: bool) -> Array:
-        def tap(at: str, x: PyTree, y: PyTree) -> PyTree:
-            if unsquash and at == head_path:
-                y = _unsquashed(_before_activation(head, weights, x, y), y)
-            return taps[at](at, x, y) if at in taps else y
+        inner_calls, trace = [], get_opaque_trace_state()
 
-        return _rows(run_tapped(model, params, state, x, eval_mode(), {head_path, *taps}, tap))
+        def before_activation(at: str, x: PyTree, y: PyTree) -> PyTree:
+            return _before_activation(model[at].core, leaves_under(weights, at), x, y)
+
+        def tap(at: str, x: PyTree, y: PyTree) -> PyTree:
+            if unsquash and at == head_path and inner_calls:
+                # The squash is in the forward function, or else in the last layer that it ran.
+                y = _unsquashed(inner_calls[-1][2], y)
+                y = _unsquashed(before_activation(*inner_calls[-1]), y)
+            elif unsquash and at == head_path:
+                y = _unsquashed(before_activation(at, x, y), y)
+            y = taps[at](at, x, y) if at in taps else y
+            if at in inner and get_opaque_trace_state() == trace:
+                inner_calls.append((at, x, y))
+            return y
+
+        paths = {head_path, *inner, *taps}
+        return _rows(run_tapped(model, params, state, x, eval_mode(), paths, tap))
 
     outputs = run(x, {}, unsquash=False) if classes is None else None
 
@@ -144,6 +160,14 @@ def _head(model: Layer) -> tuple[str, Layer]:
     """The last layer that decides whether the outputs are logits or probabilities."""
     deciding = [step for step in _chain(model, "") if not isinstance(step[1].op, _PASS_SCORES_ON)]
     return deciding[-1] if deciding else ("", model.core)
+
+
+def _deciding_leaves(head: Layer, path: str) -> set[str]:
+    """For a module, the paths of the layers in it that may give its logits."""
+    if not isinstance(head.op, ops.Module):
+        return set()
+    leaves = {at: layer.core for at, layer in walk(head, path) if not layer.children}
+    return {at for at, leaf in leaves.items() if not isinstance(leaf.op, _PASS_SCORES_ON)}
 
 
 def _chain(layer: Layer, path: str) -> list[tuple[str, Layer]]:
@@ -169,6 +193,9 @@ def _before_activation(head: Layer, weights: dict[str, Array], x: PyTree, y: PyT
     """What the head's sigmoid or softmax is given, if it has one."""
     if isinstance(head.op, ops.Dense) and not isinstance(head.op.activation, ops.Identity):
         return x @ weights["kernel"] + weights.get("bias", 0)
+    if isinstance(head.op, ops.SpectralNorm) and isinstance(head.op.layer, ops.Dense):
+        gain = weights["v"] @ weights["kernel"] @ weights["u"]
+        return x @ weights["kernel"] / gain + weights.get("bias", 0)
     if head.op is None and weights and all(map(_is_float_array, (x, y))):
         # A user's layer gives probabilities if even huge inputs keep it between 0 and 1.
         own = arrange(weights, *init_shapes(head, x))

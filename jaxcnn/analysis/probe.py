@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 
+from jax.extend.core import get_opaque_trace_state
+
 from jaxcnn.core.layer import Layer, Params, State, as_layer
 from jaxcnn.core.mode import Mode, eval_mode
 from jaxcnn.core.paths import walk
 from jaxcnn.core.shapes import PyTree
-from jaxcnn.core.taps import run_tapped
+from jaxcnn.core.taps import outputs_by_path, require_reachable, run_tapped
 
 
 def activations(
@@ -19,7 +21,7 @@ def activations(
 ) -> PyTree:
     """The output of the layer at one path; or, for several paths or for all, a dict of them.
 
-    `mode` defaults to eval mode. A layer that runs more than once, inside `shared`, gives a tuple.
+    `mode` defaults to eval mode. A layer that runs more than once gives a tuple.
 
     Example:
         >>> model, x = jc.serial(jc.conv(4, 3), jc.relu(), jc.max_pool(2)), jnp.ones((1, 8, 8, 1))
@@ -28,15 +30,19 @@ def activations(
     """
     model = as_layer(model)
     if paths is None:
-        paths = [path for path, _ in walk(model) if path]
-    seen: dict[str, list[PyTree]] = {
-        path: [] for path in ([paths] if isinstance(paths, str) else paths)
-    }
+        wanted = [path for path, _ in walk(model) if path]
+    else:
+        wanted = [paths] if isinstance(paths, str) else list(paths)
+    seen: dict[str, list[PyTree]] = {path: [] for path in wanted}
+    trace = get_opaque_trace_state()
 
     def keep(path: str, x: PyTree, y: PyTree) -> PyTree:
-        seen[path].append(y)
+        if paths is not None:
+            require_reachable(trace)
+        if get_opaque_trace_state() == trace:
+            seen[path].append(y)
         return y
 
     run_tapped(model, params, state, x, mode or eval_mode(), seen, keep)
-    found = {path: ys[0] if len(ys) == 1 else tuple(ys) for path, ys in seen.items()}
+    found = outputs_by_path(seen, [path for path in wanted if seen[path] or paths is not None])
     return found[paths] if isinstance(paths, str) else found

@@ -1,20 +1,20 @@
 """How much of a model's input each layer's outputs can see."""
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 
 import jax
 
 from jaxcnn.core import ops
+from jaxcnn.core.flow import trace_flow
 from jaxcnn.core.geometry import ceil_div
 from jaxcnn.core.layer import Layer
 from jaxcnn.core.paths import join
 from jaxcnn.core.shapes import PyTree
-
-#: By path, the input and output shapes of each call of a layer.
-Calls = Mapping[str, Sequence[tuple[PyTree, PyTree]]]
+from jaxcnn.core.taps import Calls, core_inputs
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,20 @@ UNKNOWN = Field((), (), ())
 
 
 def receptive_fields(model: Layer, calls: Calls, x: PyTree) -> dict[str, tuple[int, ...]]:
-    """Each leaf's field on `x`, which may exceed `x`. It is empty if it cannot be known."""
+    """Each leaf's field on `x`, which may exceed `x`. An unknown one is empty or missing."""
     found: dict[str, tuple[int, ...]] = {}
-    inputs = {path: iter(jax.tree.leaves([x for x, _ in seen])) for path, seen in calls.items()}
+    outputs: dict[str, PyTree] = {}
+    inputs = {
+        path: itertools.cycle(core_inputs(model[path], [x for x, _ in seen]))
+        for path, seen in calls.items()
+    }
 
     def visit(layer: Layer, path: str, fields: PyTree) -> PyTree:
         """The fields of `layer`'s outputs from those of its inputs, both as trees like the data."""
+        outputs[path] = follow(layer, path, fields)
+        return outputs[path]
 
+    def follow(layer: Layer, path: str, fields: PyTree) -> PyTree:
         def child(name: str, given: PyTree) -> PyTree:
             return visit(layer.children[name], join(path, name), given)
 
@@ -47,6 +54,15 @@ def receptive_fields(model: Layer, calls: Calls, x: PyTree) -> dict[str, tuple[i
                 return visit(layer.wrapped, path, fields)
             case ops.Shared() if layer.wrapped and isinstance(fields, tuple | list):
                 return tuple(visit(layer.wrapped, path, one) for one in fields)
+            case ops.Features(paths) if layer.wrapped:
+                visit(layer.wrapped, path, fields)
+                return {at: outputs.get(join(path, at), UNKNOWN) for at in paths}
+            case ops.Module():
+                return trace_flow(layer, next(inputs[path])).follow(fields, child, UNKNOWN)[0]
+            case ops.Branches():
+                for name in layer.children:
+                    child(name, fields)
+                return UNKNOWN
             case ops.Serial():
                 for name in layer.children:
                     fields = child(name, fields)
@@ -61,12 +77,12 @@ def receptive_fields(model: Layer, calls: Calls, x: PyTree) -> dict[str, tuple[i
                     return tuple(branches.values())
                 return branches if merge == "dict" else _widest(branches)
 
-        fields = _through(layer.op, fields, inputs.get(path, iter(())))
+        fields = _through(layer.op, fields, next(inputs[path]))
         found.setdefault(path, tuple(map(math.ceil, _widest(fields).size)))
         return fields
 
     visit(model, "", jax.tree.map(_single_pixel, x))
-    return {path: found.get(path, ()) for path in calls}
+    return found
 
 
 def _single_pixel(x: jax.ShapeDtypeStruct) -> Field:
@@ -85,8 +101,8 @@ def _widest(tree: PyTree) -> Field:
     return Field(tuple(map(max, sizes)), tuple(map(min, steps)), fields[0].whole)
 
 
-def _through(op: ops.Op | None, fields: PyTree, inputs: Iterator[jax.ShapeDtypeStruct]) -> PyTree:
-    """`fields` after a leaf, whose calls take `inputs` in turn."""
+def _through(op: ops.Op | None, fields: PyTree, x: PyTree) -> PyTree:
+    """`fields` after a leaf whose input is `x`."""
     field = _widest(fields)
     match op:
         case ops.Identity() | ops.Cast():
@@ -95,8 +111,8 @@ def _through(op: ops.Op | None, fields: PyTree, inputs: Iterator[jax.ShapeDtypeS
             return field if isinstance(fields, Field) else fields[index]
         case ops.Pointwise() | ops.Pad():
             return field
-        case ops.Dense(activation):
-            return _through(activation, field, inputs)
+        case ops.Dense(inner) | ops.SpectralNorm(inner):
+            return _through(inner, field, x)
         case ops.Global():
             size = tuple(map(max, field.size, map(Fraction, field.whole)))
             return Field(size, (Fraction(0),) * len(size), field.whole)
@@ -108,8 +124,16 @@ def _through(op: ops.Op | None, fields: PyTree, inputs: Iterator[jax.ShapeDtypeS
         case ops.Upsample(factors, method):
             spans = (1 if method == "nearest" else 2,) * len(factors)
             return _slide(field, spans, (Fraction(1, n) for n in factors))
+        case ops.PixelShuffle(factors):
+            return _slide(field, (1,) * len(factors), (Fraction(1, n) for n in factors))
+        case ops.Resize(size, method, antialias):
+            strides = tuple(map(Fraction, x.shape[1:-1], size))
+            spans = (2 if method == "linear" else 1,) * len(size)
+            if antialias:
+                spans = tuple(math.ceil(2 * max(stride, 1)) for stride in strides)
+            return field if x.shape[1:-1] == size else _slide(field, spans, strides)
         case ops.AdaptiveAvgPool(cells):
-            lengths = next(inputs).shape[1:-1]
+            lengths = x.shape[1:-1]
             spans = tuple(map(_longest_cell, lengths, cells))
             return _slide(field, spans, map(Fraction, lengths, cells))
     return UNKNOWN

@@ -1,5 +1,6 @@
 """A table of a model's layers, made without allocating a weight."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,17 +8,19 @@ import jax
 
 from jaxcnn.analysis.flops import count_flops
 from jaxcnn.analysis.receptive import receptive_fields
+from jaxcnn.core import ops
 from jaxcnn.core.layer import Layer, afresh, as_layer, init_shapes, output_shape
 from jaxcnn.core.mode import Mode, eval_mode
-from jaxcnn.core.paths import walk
+from jaxcnn.core.paths import flatten_paths, join, leaves_under, walk
 from jaxcnn.core.shapes import PyTree, abstract, describe
-from jaxcnn.core.taps import leaf_shapes, thaw
+from jaxcnn.core.taps import call_shapes, thaw
 from jaxcnn.tables import format_table
 
 
 class Row(NamedTuple):
     path: str
     kind: str
+    #: Both are `None` for a layer that runs only in training.
     input: PyTree
     output: PyTree
     params: int
@@ -28,7 +31,11 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """What `summary` found; print it. `rows` has one entry for each layer without children."""
+    """What `summary` found; print it.
+
+    `rows` has one entry for each layer without children, and one for each module whose forward
+    function has FLOPs of its own.
+    """
 
     rows: list[Row]
     output: PyTree
@@ -48,7 +55,7 @@ class Summary:
         rows = [
             (
                 row.path or row.kind,
-                describe(row.output),
+                "training only" if row.input is None else describe(row.output),
                 f"{row.params:,}" if row.params else "",
                 f"{row.flops:,}" if row.flops else "",
                 "×".join(map(str, row.receptive_field)),
@@ -70,20 +77,33 @@ def summary(model: Layer, x: PyTree) -> Summary:
         (80, (4, 4))
     """
     model, x = as_layer(model), abstract(x)
-    leaves = {path: layer for path, layer in walk(thaw(model)) if not layer.children}
+    thawed = thaw(model)
     params, state = init_shapes(model, x)
-    calls, output = leaf_shapes(model, x), output_shape(model, params, state, x)
+    weights = flatten_paths(init_shapes(thawed, x)[0])
+    calls, output = call_shapes(model, x), output_shape(model, params, state, x)
     fields = receptive_fields(model, calls, x)
 
-    def row(path: str, layer: Layer) -> Row:
-        trees = init_shapes(layer, calls[path][0][0])
-        traces = (
-            jax.make_jaxpr(afresh(layer.apply))(*trees, given, _mode()) for given, _ in calls[path]
-        )
-        flops = sum(count_flops(trace.jaxpr) for trace in traces)
-        return Row(path, layer.core.kind, *calls[path][0], _size(trees[0]), flops, fields[path])
+    @functools.cache
+    def flops(path: str) -> int:
+        return sum(_flops(thawed[path], given) for given, _ in calls.get(path, []))
 
-    return Summary([row(*leaf) for leaf in leaves.items()], output, _size(params))
+    rows = []
+    for path, layer in walk(thawed):
+        shapes, kind = calls[path][0] if path in calls else (None, None), layer.core.kind
+        if not layer.children:
+            size = _size(leaves_under(weights, path))
+            rows.append(Row(path, kind, *shapes, size, flops(path), fields.get(path, ())))
+        elif isinstance(layer.core.op, ops.Module | ops.Branches):
+            own = flops(path) - sum(flops(join(path, name)) for name in layer.children)
+            if own > 0:
+                rows.append(Row(path, kind, *shapes, 0, own, ()))
+    return Summary(rows, output, _size(params))
+
+
+def _flops(layer: Layer, x: PyTree) -> int:
+    return count_flops(
+        jax.make_jaxpr(afresh(layer.apply))(*init_shapes(layer, x), x, _mode()).jaxpr
+    )
 
 
 def _mode() -> Mode:

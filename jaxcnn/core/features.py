@@ -12,7 +12,7 @@ from jaxcnn.core.layer import Layer, Params, State, amend, as_layer
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.paths import join, layer_at
 from jaxcnn.core.shapes import PyTree
-from jaxcnn.core.taps import require_reachable
+from jaxcnn.core.taps import outputs_by_path, require_reachable
 from jaxcnn.core.wrappers import wrapper
 
 #: By path, the output of each call of a layer.
@@ -45,9 +45,7 @@ def features(model: Layer, paths: str | Iterable[str]) -> Layer:
 
     def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
         (_, found), updated = collecting.apply(params, state, x, mode)
-        if idle := [path for path in wanted if path not in found]:
-            raise LayerError(f"has no output for {idle}, which did not run in this mode.")
-        return {p: found[p][0] if len(found[p]) == 1 else tuple(found[p]) for p in wanted}, updated
+        return outputs_by_path(found, wanted), updated
 
     built = wrapper(
         lambda other: features(other, wanted), ops.Features(wanted), inner, inner.init, apply

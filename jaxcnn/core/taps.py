@@ -1,6 +1,6 @@
 """Seeing inside a model by rewriting it. The result is still a pure function."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 from jax.extend.core import get_opaque_trace_state
@@ -16,6 +16,8 @@ from jaxcnn.core.wrappers import wrapper
 
 #: `tap(path, x, y)` sees a layer's input and output, and gives the output to go on with.
 Tap = Callable[[str, PyTree, PyTree], PyTree]
+#: By path, the input and output shapes of each call of a layer that runs in eval mode.
+Calls = dict[str, list[tuple[PyTree, PyTree]]]
 
 
 def run_tapped(
@@ -57,20 +59,34 @@ def require_reachable(trace: object) -> None:
         )
 
 
-def leaf_shapes(model: Layer, x: PyTree) -> dict[str, list[tuple[PyTree, PyTree]]]:
-    """The input and output shapes of each call of each layer without children, in running order."""
-    calls: dict[str, list[tuple[PyTree, PyTree]]] = {}
-    leaves = {path for path, layer in walk(model) if not layer.children}
+def outputs_by_path(seen: Mapping[str, list[PyTree]], paths: Sequence[str]) -> dict[str, PyTree]:
+    """The output of each of those layers, or a tuple of them if it ran more than once."""
+    if idle := [path for path in paths if not seen.get(path)]:
+        raise LayerError(f"There is no output at {idle}, which did not run in this mode.")
+    return {path: seen[path][0] if len(seen[path]) == 1 else tuple(seen[path]) for path in paths}
+
+
+def call_shapes(model: Layer, x: PyTree) -> Calls:
+    """The input and output shapes of each call of each layer, in the order in which they end."""
+    calls: Calls = {}
 
     def note(path: str, x: PyTree, y: PyTree) -> PyTree:
         calls.setdefault(path, []).append((abstract(x), abstract(y)))
         return y
 
     def run(params: Params, state: State, x: PyTree) -> PyTree:
-        return run_tapped(model, params, state, x, eval_mode(jax.random.key(0)), leaves, note)
+        paths = {path for path, _ in walk(model)}
+        return run_tapped(model, params, state, x, eval_mode(jax.random.key(0)), paths, note)
 
     jax.eval_shape(run, *init_shapes(model, x), abstract(x))
     return calls
+
+
+def core_inputs(layer: Layer, inputs: list[PyTree]) -> list[PyTree]:
+    """What the calls of `layer.core` get, when those of `layer` get `inputs`."""
+    if isinstance(layer.op, ops.Shared):
+        inputs = [one for x in inputs for one in x]
+    return core_inputs(layer.wrapped, inputs) if layer.wrapped else inputs
 
 
 def thaw(model: Layer) -> Layer:

@@ -1,25 +1,20 @@
 """Loading a PyTorch `state_dict` into the matching jaxcnn model. PyTorch itself is not needed."""
 
 import functools
-import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxcnn.core import ops
-from jaxcnn.core.layer import Layer, Params, State, as_layer, init_shapes
-from jaxcnn.core.matching import one_tree, transfer
-from jaxcnn.core.paths import join, leaves_under, unflatten_paths, walk
+from jaxcnn.core.layer import Layer, Params, State, as_layer
+from jaxcnn.core.matching import transfer
+from jaxcnn.core.paths import join, unflatten_paths, walk
 from jaxcnn.core.shapes import PyTree
-from jaxcnn.core.taps import leaf_shapes
+from jaxcnn.io.slots import Slot, find_slots
 from jaxcnn.io.state_dict import Tensors, keeps_its_order, running_order, split_modules
-from jaxcnn.layers.dense import dense
-from jaxcnn.layers.patches import Patches
-
-Shape = tuple[int, ...]
 
 _VECTORS = {
     "bias": ("bias",),
@@ -28,26 +23,17 @@ _VECTORS = {
     "mean": ("running_mean",),
     "var": ("running_var",),
 }
-
-
-class Features(NamedTuple):
-    """How the values that reach a layer relate to PyTorch's."""
-
-    #: For each of our flat features, its index in PyTorch's; `None` where the two agree.
-    order: np.ndarray | None = None
-    #: Whether PyTorch has the channels first, if they are a sequence `(N, length, channels)`.
-    channels_first: bool = False
-    #: Whether they come straight from an adaptive pool that made the maps smaller.
-    shrunk: bool = False
-
-
-class Slot(NamedTuple):
-    """A layer with weights, which one module must fill."""
-
-    path: str
-    layer: Layer
-    shapes: dict[str, Shape]
-    features: Features
+#: The tensors of PyTorch's two spectral norms, and of its `MultiheadAttention`.
+_RENAMED = {
+    "parametrizations.weight.original": "weight",
+    "parametrizations.weight.0._u": "u",
+    "parametrizations.weight.0._v": "v",
+    "weight_orig": "weight",
+    "weight_u": "u",
+    "weight_v": "v",
+    "in_proj_weight": "in_proj.weight",
+    "in_proj_bias": "in_proj.bias",
+}
 
 
 def from_torch(
@@ -67,8 +53,8 @@ def from_torch(
         >>> params["dense_0"]["kernel"].ravel().tolist()
         [0.0, 0.0, 1.0, 0.0]
     """
-    model, found = as_layer(model), split_modules(state_dict)
-    slots = _slots(model, x)
+    model, found = as_layer(model), _as_layers(split_modules(state_dict))
+    slots = find_slots(model, x)
     if "inception3a.branch1.conv" in found:
         found = _torchvision_googlenet(model, found, len(slots))
 
@@ -104,6 +90,20 @@ def from_torch(
     return transfer(model, jax.random.key(0), x, unflatten_paths(leaves), {})
 
 
+def _as_layers(found: dict[str, Tensors]) -> dict[str, Tensors]:
+    """The modules, with one for each of our layers, and plain names for their tensors."""
+    layers: dict[str, Tensors] = {}
+    for module, tensors in found.items():
+        for name, tensor in tensors.items():
+            key = f"{module}.{name}"
+            for theirs, ours in _RENAMED.items():
+                if key.endswith(f".{theirs}") or key == theirs:
+                    key = key.removesuffix(theirs) + ours
+            owner, _, name = key.lstrip(".").rpartition(".")
+            layers.setdefault(owner, {})[name] = tensor
+    return layers
+
+
 def _torchvision_googlenet(
     model: Layer, found: dict[str, Tensors], layers: int
 ) -> dict[str, Tensors]:
@@ -119,93 +119,6 @@ def _torchvision_googlenet(
     return main if len(main) == layers else found
 
 
-def _slots(model: Layer, x: PyTree) -> list[Slot]:
-    """The layers with weights, in running order."""
-    calls, weights = leaf_shapes(model, x), one_tree(*init_shapes(model, x))
-    slots: list[Slot] = []
-    first_call: dict[str, int] = {}
-    for index, leaf in enumerate(calls):
-        for path in itertools.accumulate(leaf.split("/"), join):
-            first_call.setdefault(path, index)
-
-    def follow(layer: Layer, path: str, features: Features) -> Features:
-        if not layer.children:
-            if own := leaves_under(weights, path):
-                slots.extend(_leaf_slots(layer, path, own, features))
-            before, after = (_first_shape(tree) for tree in calls[path][0])
-            return _features_after(layer.op, path, before, after, features)
-
-        is_chain, ends = isinstance(layer.op, ops.Serial), []
-        for name in sorted(layer.children, key=lambda name: first_call[join(path, name)]):
-            ends.append(follow(layer.children[name].core, join(path, name), features))
-            features = ends[-1] if is_chain else features
-        if isinstance(layer.op, ops.Residual) and len(ends) == 1:
-            ends.insert(0, features)
-        if not is_chain and any(end.order is not None for end in ends):
-            raise ValueError(
-                f"Flattened maps are merged at {path!r}, so their order cannot be followed."
-            )
-        return ends[-1]
-
-    follow(model.core, "", Features())
-    return slots
-
-
-def _leaf_slots(layer: Layer, path: str, weights: dict[str, Any], features: Features) -> list[Slot]:
-    if isinstance(layer.op, ops.SqueezeExcite):
-        slots = []
-        for name in ("reduce", "expand"):
-            part = leaves_under(weights, name)
-            slots += _leaf_slots(dense(part["bias"].size), join(path, name), part, Features())
-        return slots
-    return [Slot(path, layer, {name: weight.shape for name, weight in weights.items()}, features)]
-
-
-def _first_shape(tree: PyTree) -> Shape:
-    return next((leaf.shape for leaf in jax.tree.leaves(tree)), ())
-
-
-def _features_after(
-    op: ops.Op | None, path: str, before: Shape, after: Shape, features: Features
-) -> Features:
-    are_maps = len(before) > 3 or (len(before) == 3 and features.channels_first)
-    match op:
-        case ops.Reshape():
-            raise ValueError(
-                f"The order of PyTorch's axes at the reshape {path!r} cannot be known."
-            )
-        case ops.Dense():
-            return Features()
-        case ops.Elementwise() | ops.LayerNorm() | ops.Softmax():
-            return features
-        case Patches():
-            return Features(_channels_first_order((*op.window.size, before[-1])))
-        case ops.Flatten() if are_maps:
-            return Features(_channels_first_order(before[1:]), shrunk=features.shrunk)
-        case ops.Flatten():
-            return features
-    may_flatten = op is None and are_maps and after[1:] == (math.prod(before[1:]),)
-    if features.order is not None or (may_flatten and after[-1] > max(before[1:])):
-        raise ValueError(
-            f"The order of flattened features cannot be followed through the layer at {path!r}. "
-            f"Flatten with jc.flatten(), and give an activation after it op=jc.ops.Elementwise()."
-        )
-    if isinstance(op, ops.AdaptiveAvgPool):
-        return Features(channels_first=True, shrunk=bool(np.less(after, before).any()))
-    if isinstance(op, ops.Recurrent):
-        return Features()
-    slides = isinstance(op, ops.Windowed | ops.ConvTranspose | ops.Upsample | ops.GlobalPool)
-    return Features(channels_first=slides or features.channels_first)
-
-
-def _channels_first_order(shape: Shape) -> np.ndarray | None:
-    """For each value of a flattened channels-last `shape`, its index with the channels first."""
-    if math.prod(shape[:-1]) == 1:
-        return None
-    channels_first = np.arange(math.prod(shape)).reshape(shape[-1], *shape[:-1])
-    return np.moveaxis(channels_first, 0, -1).ravel()
-
-
 def _convert(slot: Slot, module: Tensors) -> Tensors:
     """The layer's weights from the module's tensors, or a `ValueError` that says why not."""
     tensors, order = dict(module), slot.features.order
@@ -217,15 +130,21 @@ def _convert(slot: Slot, module: Tensors) -> Tensors:
         raise ValueError(f"it has no {names[0]}.")
 
     converted = {}
-    if isinstance(slot.layer.op, ops.Recurrent):
+    if isinstance(slot.op, ops.Recurrent):
         converted = {"kernel": take("weight_ih").T, "recurrent_kernel": take("weight_hh").T}
         if "recurrent_bias" in slot.shapes:
             converted |= {"bias": take("bias_ih"), "recurrent_bias": take("bias_hh")}
         elif "bias" in slot.shapes:
             converted["bias"] = take("bias_ih") + take("bias_hh")
     elif "kernel" in slot.shapes:
-        converted["kernel"] = _kernel(slot, take("weight"))
-        order = None
+        weight = take("weight")
+        converted["kernel"], order = _kernel(slot, weight), None
+        if isinstance(slot.layer.op, ops.SpectralNorm):
+            converted["v"] = _input_vector(slot, weight, take("v"))
+    elif isinstance(slot.op, ops.Embedding):
+        converted["table"] = take("weight")
+    elif "slope" in slot.shapes and np.shape(tensors.get("weight")) == (1,):
+        converted["slope"] = np.full(slot.shapes["slope"], take("weight"))
     for name in sorted(slot.shapes.keys() - converted.keys()):
         vector = take(*_VECTORS.get(name, (name,)))
         vector = vector.ravel() if vector.size == max(vector.shape, default=1) else vector
@@ -240,10 +159,19 @@ def _convert(slot: Slot, module: Tensors) -> Tensors:
     return converted
 
 
+def _input_vector(slot: Slot, weight: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """A spectral norm's `v`, which is laid out as one output's weights, in our kernel's order."""
+    outputs = 1 if isinstance(slot.op, ops.ConvTranspose) else 0
+    if getattr(slot.op, "groups", 1) != 1 and outputs == 1:
+        raise ValueError("with groups, PyTorch normalises another matrix.")
+    shape = [1 if axis == outputs else n for axis, n in enumerate(weight.shape)]
+    return _kernel(slot, np.broadcast_to(vector.reshape(shape), weight.shape))[..., 0].ravel()
+
+
 def _require_no_sliding(slot: Slot, module: Tensors) -> None:
     """A convolution stands in for a dense layer only while it covers its whole input."""
     is_window = math.prod(np.shape(module.get("weight", ()))[2:]) > 1
-    if isinstance(slot.layer.op, ops.Dense) and is_window and slot.features.shrunk:
+    if isinstance(slot.op, ops.Dense) and is_window and slot.features.shrunk:
         raise ValueError(
             "its weight is a convolution's, which would slide over the maps that the model "
             "pools. For timm's VGG, build the model with sliding=True."
@@ -251,7 +179,7 @@ def _require_no_sliding(slot: Slot, module: Tensors) -> None:
 
 
 def _kernel(slot: Slot, weight: np.ndarray) -> np.ndarray:
-    op, order = slot.layer.op, slot.features.order
+    op, order = slot.op, slot.features.order
     if weight.ndim < 2:
         raise ValueError("its weight is not a kernel.")
     if isinstance(op, ops.Dense):
