@@ -36,7 +36,7 @@ from jaxcnn.layers.activations import (
     tanh,
     threshold_relu,
 )
-from jaxcnn.layers.attention import squeeze_excite
+from jaxcnn.layers.attention import attention, squeeze_excite
 from jaxcnn.layers.augmentation import (
     color_jitter,
     random_affine,
@@ -47,6 +47,8 @@ from jaxcnn.layers.augmentation import (
 from jaxcnn.layers.conv import conv, conv_transpose, depthwise_conv
 from jaxcnn.layers.dense import dense
 from jaxcnn.layers.dropout import channel_dropout, drop_path, dropout
+from jaxcnn.layers.embedding import embedding
+from jaxcnn.layers.instance_norm import instance_norm
 from jaxcnn.layers.norm import batch_norm, group_norm, layer_norm, layer_scale
 from jaxcnn.layers.pool import (
     adaptive_avg_pool,
@@ -56,10 +58,13 @@ from jaxcnn.layers.pool import (
     max_pool,
 )
 from jaxcnn.layers.recurrent import gru, lstm, rnn
-from jaxcnn.layers.resizing import resize
+from jaxcnn.layers.resized_crop import random_resized_crop
+from jaxcnn.layers.resizing import pixel_shuffle, resize
 from jaxcnn.layers.scaling import cast, normalize, rescale
 from jaxcnn.layers.shaping import flatten, identity, pad, reshape, select, upsample
+from jaxcnn.layers.spectral_norm import spectral_norm
 from jaxcnn.layers.structured import btt_dense, low_rank_dense, monarch_dense, scale_by_structure
+from jaxcnn.layers.trivial_augment import trivial_augment
 from jaxcnn.sweeps.results import Sweep
 from jaxcnn.sweeps.space import choice, grid, log_uniform, random_search, uniform
 from jaxcnn.sweeps.sweep import sweep
@@ -80,6 +85,7 @@ __all__ = [
     "TrainState",
     "activations",
     "adaptive_avg_pool",
+    "attention",
     "augment",
     "avg_pool",
     "batch_norm",
@@ -98,6 +104,7 @@ __all__ = [
     "dropout",
     "elementwise",
     "elu",
+    "embedding",
     "eval_mode",
     "evaluate",
     "export",
@@ -115,6 +122,7 @@ __all__ = [
     "hard_sigmoid",
     "hard_silu",
     "identity",
+    "instance_norm",
     "layer",
     "layer_norm",
     "layer_scale",
@@ -133,6 +141,7 @@ __all__ = [
     "ops",
     "pad",
     "parallel",
+    "pixel_shuffle",
     "plot",
     "predict",
     "prelu",
@@ -140,6 +149,7 @@ __all__ = [
     "random_crop",
     "random_erase",
     "random_flip",
+    "random_resized_crop",
     "random_search",
     "relu",
     "relu6",
@@ -159,6 +169,7 @@ __all__ = [
     "sigmoid",
     "silu",
     "softmax",
+    "spectral_norm",
     "squeeze_excite",
     "stateless",
     "summary",
@@ -168,6 +179,7 @@ __all__ = [
     "train_mode",
     "trainer",
     "transfer",
+    "trivial_augment",
     "uniform",
     "upsample",
     "with_weights",

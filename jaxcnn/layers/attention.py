@@ -1,17 +1,22 @@
 """Attention over channels and over positions."""
 
+import math
 from collections.abc import Callable, Mapping
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxcnn.core import ops
 from jaxcnn.core.combinators import multiply, serial
+from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer, Params, Sketch, State, factory
 from jaxcnn.core.mode import Mode
+from jaxcnn.core.settings import require_int
 from jaxcnn.core.shapes import PyTree
-from jaxcnn.layers.base import require_float, require_rank
-from jaxcnn.layers.dense import dense
+from jaxcnn.kernels.dtypes import wide_dtype
+from jaxcnn.layers.base import on_array, require_float, require_rank
+from jaxcnn.layers.dense import contract, dense
 from jaxcnn.layers.pool import global_avg_pool
 from jaxcnn.layers.sharding import keep_batch_sharding
 
@@ -31,7 +36,7 @@ def squeeze_excite(
         >>> jc.summary(jc.squeeze_excite(4), (1, 8, 8, 16)).total_params
         148
     """
-    reduce = dense(features, activation)
+    reduce = dense(require_int("features", features), activation)
 
     def build(channels: int) -> Layer:
         gates = serial(global_avg_pool(keep_axes=True), reduce=reduce, expand=dense(channels, gate))
@@ -43,6 +48,40 @@ def squeeze_excite(
 
     op = ops.SqueezeExcite(_activation_of(reduce), _activation_of(dense(1, gate)))
     return _sized(build, op, {"reduce": (None, features), "expand": (features, None)})
+
+
+@factory
+def attention(heads: int) -> Layer:
+    """Multi-head self-attention among all positions of a sequence, an image or a volume.
+
+    The output has the input's shape. It adds no positional encoding, norm or residual.
+
+    Params: `qkv` and `output`, each with a `kernel` and a `bias`.
+
+    Example:
+        >>> block = jc.residual(jc.serial(jc.layer_norm(), jc.attention(4)))
+        >>> jc.summary(block, (1, 7, 7, 32)).output.shape
+        (1, 7, 7, 32)
+    """
+    require_int("heads", heads)
+
+    def build(channels: int) -> Layer:
+        if channels % heads:
+            raise LayerError(f"cannot split {channels} channels into {heads} heads.")
+        mix = on_array(lambda qkv: _attend(qkv, heads))
+        return serial(qkv=dense(3 * channels), mix=mix, output=dense(channels))
+
+    return _sized(build, ops.Attention(heads), {"qkv": (None, None), "output": (None, None)})
+
+
+def _attend(qkv: Array, heads: int) -> Array:
+    """From queries, keys and values, `(N, *size, 3 * channels)`, to `(N, *size, channels)`."""
+    batch, *size, width = qkv.shape
+    depth = width // (3 * heads)
+    query, key, value = jnp.unstack(qkv.reshape(batch, math.prod(size), 3, heads, depth), axis=2)
+    scores = jnp.einsum("nqhd,nkhd->nhqk", query, key, preferred_element_type=wide_dtype(qkv.dtype))
+    weights = jax.nn.softmax(scores / math.sqrt(depth))
+    return contract("nkhd,nhqk->nqhd", value, weights).reshape(batch, *size, width // 3)
 
 
 def _activation_of(layer: Layer) -> ops.Op | None:

@@ -1,5 +1,8 @@
 """Layers that give feature maps another size."""
 
+import math
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,6 +36,30 @@ def resize(size: Size, method: str = "linear", *, antialias: bool = False) -> La
         raise LayerError(f"antialias needs the method 'linear', but got {method!r}.")
     op = ops.Resize(sizes, method, antialias)
     return on_array(lambda x: resized(x, sizes, method, antialias=antialias), op=op)
+
+
+@factory
+def pixel_shuffle(factor: Size) -> Layer:
+    """Enlarge each spatial axis by `factor`, with pixels taken from channels in PyTorch's order.
+
+    Example:
+        >>> jc.summary(jc.pixel_shuffle(2), (1, 8, 8, 12)).output.shape
+        (1, 16, 16, 3)
+    """
+    factors = as_size("factor", factor)
+    rank, block = len(factors), math.prod(factors)
+
+    def shuffle(x: Array) -> Array:
+        lengths = spatial_size(x.shape, rank)
+        if x.shape[-1] % block:
+            raise LayerError(f"needs a multiple of {block} channels, but got input {x.shape}.")
+        channels = x.shape[-1] // block
+        blocks = x.reshape(*x.shape[:-1], channels, *factors)
+        # Each axis of the block goes just after the spatial axis that it enlarges.
+        blocks = jnp.moveaxis(blocks, range(-rank, 0), range(2, 2 * rank + 1, 2))
+        return blocks.reshape(x.shape[0], *map(operator.mul, lengths, factors), channels)
+
+    return on_array(shuffle, op=ops.PixelShuffle(factors))
 
 
 def resized(

@@ -18,6 +18,10 @@ def _twice(m, x):
     return x + m.step(jnp.sin(m.step(x)))
 
 
+def _look_up_signs(m, x):
+    return (x[..., None] * m.table((x > 0).astype(int))).astype(x.dtype)
+
+
 _PLAIN = "relu relu6 gelu silu hard_silu sigmoid hard_sigmoid tanh softmax log_softmax identity"
 
 CATALOGUE = {
@@ -79,6 +83,13 @@ CATALOGUE = {
         random_erase=jc.random_erase,
         color_jitter=lambda value: jc.color_jitter(value, value, value, value),
         squeeze_excite=jc.squeeze_excite(2, activation=jc.silu()),
+        attention=jc.serial(jc.dense(4), jc.attention(2)),
+        pixel_shuffle=jc.pixel_shuffle((1, 3)),
+        instance_norm=lambda epsilon: jc.instance_norm(epsilon, affine=True),
+        spectral_norm=jc.spectral_norm(jc.dense(2)),
+        embedding=jc.module(_look_up_signs, table=jc.embedding(2, 2)),
+        random_resized_crop=lambda least: jc.random_resized_crop(4, scale=(least, 1)),
+        trivial_augment=jc.trivial_augment(),
         resize=jc.resize((7, 4)),
         module=lambda rate: jc.module(_twice, step=jc.serial(jc.dense(3), jc.dropout(rate))),
         features=jc.serial(
