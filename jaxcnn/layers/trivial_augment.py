@@ -3,13 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer, factory
-from jaxcnn.core.mode import fold
 from jaxcnn.core.settings import require_choice, require_number
 from jaxcnn.kernels.dtypes import as_float, widen
 from jaxcnn.kernels.resize import sample
@@ -46,16 +45,18 @@ def trivial_augment(*, method: str = "linear", white: ArrayLike | None = None) -
     def augment(key: Array, x: Array) -> Array:
         if x.shape[-1] not in (1, 3):
             raise LayerError(f"needs 1 or 3 channels, but got input {x.shape}.")
-        return moves(key, recolor(x, *draw_changes(key, x.shape[0]), white))
+        # Without the barrier, XLA may recolour a pixel again for each corner that reads it.
+        recolored = recolor(x, *draw_changes(key, x.shape[0]), white)
+        return moves(key, lax.optimization_barrier(recolored))
 
     return _on_images(ops.MovesPixels(moves=moves), augment)
 
 
 def draw_changes(key: Array, count: int) -> tuple[Array, Array]:
     """For each image, an index into `CHANGES` and a strength from -1 to 1."""
-    change = jax.random.randint(fold(key, "change"), (count,), 0, len(CHANGES), jnp.int32)
-    level = jax.random.randint(fold(key, "level"), (count,), -_LEVELS, _LEVELS + 1, jnp.int32)
-    return change, level.astype(jnp.float32) / _LEVELS
+    draws = jax.random.uniform(key, (2, count), jnp.float32)
+    level = jnp.floor(draws[1] * (2 * _LEVELS + 1)) - _LEVELS
+    return (draws[0] * len(CHANGES)).astype(jnp.int32), level / _LEVELS
 
 
 def move(x: Array, change: Array, strength: Array, *, linear: bool) -> Array:

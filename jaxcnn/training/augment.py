@@ -19,6 +19,7 @@ from jaxcnn.core.shapes import PyTree
 from jaxcnn.kernels.dtypes import as_float
 from jaxcnn.kernels.resize import sample
 from jaxcnn.layers.augmentation import random_boxes
+from jaxcnn.layers.base import random, require_array
 from jaxcnn.training.ignored import mark_ignored
 from jaxcnn.training.labels import as_probabilities
 from jaxcnn.training.step import Augment, Batch
@@ -181,11 +182,11 @@ def _moves(layer: Layer, path: str, mode: Mode) -> Iterator[tuple[Layer, Mode, b
                 yield from _moves(child, join(path, name), mode.fold(name))
         case ops.Remat() if layer.wrapped:
             yield from _moves(layer.wrapped, path, mode)
-        case ops.MovesPixels(fills):
-            yield layer, mode, fills
+        case ops.MovesPixels(fills, moves):
+            yield layer if moves is None else random(moves, check=require_array), mode, fills
         case ops.Pad(mode=padding_mode):
             yield layer, mode, padding_mode == "zeros"
-        case ops.Upsample():
+        case ops.Upsample() | ops.Resize():
             yield layer, mode, False
         case _ if not _leaves_pixels_in_place(layer):
             raise LayerError(

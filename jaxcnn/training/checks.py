@@ -63,7 +63,7 @@ def check_masks_move(model: Layer, targets: PyTree) -> None:
     """Refuse a model that moves its images when the targets are per pixel."""
     if any(len(leaf.shape) >= 3 for leaf in jax.tree.leaves(targets)):
         for path, layer in walk(model):
-            if isinstance(layer.core.op, ops.MovesPixels):
+            if isinstance(layer.core.op, ops.MovesPixels | ops.RandomResizedCrop):
                 raise ValueError(
                     f"The {layer.core.kind} at {path!r} would move the images but not their "
                     f"per-pixel targets. Take it out of the model and pass "

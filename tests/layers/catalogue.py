@@ -89,7 +89,7 @@ CATALOGUE = {
         spectral_norm=jc.spectral_norm(jc.dense(2)),
         embedding=jc.module(_look_up_signs, table=jc.embedding(2, 2)),
         random_resized_crop=lambda least: jc.random_resized_crop(4, scale=(least, 1)),
-        trivial_augment=jc.trivial_augment(),
+        trivial_augment=jc.trivial_augment(method="nearest"),
         resize=jc.resize((7, 4)),
         module=lambda rate: jc.module(_twice, step=jc.serial(jc.dense(3), jc.dropout(rate))),
         features=jc.serial(
