@@ -14,13 +14,14 @@ from jaxcnn.kernels.conv import Convolution, convolve, cpu
 from jaxcnn.kernels.conv.stencil import Stencil
 from jaxcnn.kernels.dtypes import widen
 from jaxcnn.kernels.paired import Arrays, Shapes
-from jaxcnn.kernels.pool import Pool
+from jaxcnn.kernels.pool import Pool, PoolGradient
+from jaxcnn.kernels.pool import cpu as pooling
 from jaxcnn.kernels.stream.images import Image, Ints, four_axes, is_ragged
 from jaxcnn.kernels.stream.prologue import Prologue, plain_moments
 from jaxcnn.kernels.stream.sinks import InputGradient, Output, measure
 from jaxcnn.kernels.stream.source import Source
 
-_WEIGHTS = "kernel", "bias"
+WEIGHTS = "kernel", "bias"
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Block:
 
     @property
     def differentiable(self) -> Collection[str]:
-        return "x", "skip", "scale", "shift", *_WEIGHTS
+        return "x", "skip", "scale", "shift", *WEIGHTS
 
     @property
     def hints(self) -> Collection[str]:
@@ -43,6 +44,11 @@ class Block:
     @property
     def treats_samples_apart(self) -> bool:
         return not (self.measures or self.prologue.dropout or self.prologue.norm == "batch")
+
+    @property
+    def gradient_reads_x(self) -> bool:
+        """Leaving aside a kernel's gradient."""
+        return self.prologue not in (Prologue(), Prologue(skip=True))
 
     def plain(self, operands: Arrays) -> Arrays:
         dtype, y = operands["x"].dtype, self.prologue.plain(operands)
@@ -83,13 +89,13 @@ class Block:
         channels = self.output_shape(shape)[-1]
 
         def body(buffers: Buffers) -> None:
-            source = self._source(buffers, shape)
+            source = self.source(buffers, shape)
             if isinstance(operation, Convolution):
                 stencil = Stencil.of(operation, shape[0])
                 output = Output(buffers, stencil.target_size, channels)
                 cpu.gather(stencil, source, buffers["kernel"], output)
             elif operation:
-                operation.forward(source, buffers)
+                pooling.forward(operation, source, buffers)
             else:
                 y = Image(buffers["y"], source.image.steps)
                 for _, box in source.runs().tasks():
@@ -99,51 +105,59 @@ class Block:
 
     def backward(self, operands: Arrays, wanted: Collection[str]) -> Arrays:
         gradients: Arrays = {}
-        if any(name in _WEIGHTS for name in wanted):
-            gradients |= self._weight_gradients(operands)
-        if any(name not in _WEIGHTS for name in wanted):
+        if any(name in WEIGHTS for name in wanted):
+            gradients |= self.weight_gradients(operands)
+        if any(name not in WEIGHTS for name in wanted):
             gradients |= self._input_gradients(operands)
         return {name: gradients[f"d_{name}"] for name in wanted}
 
-    def _weight_gradients(self, operands: Arrays) -> Arrays:
+    def weight_gradients(self, operands: Arrays, pool: Pool | None = None) -> Arrays:
+        """With a tiled `pool`, `d_y` and any `winners` are those of that pool of `y`."""
         assert isinstance(self.operation, Convolution)
         shape = operands["x"].shape
-        stencil = Stencil.of(self.operation, shape[0])
+        stencil = Stencil.of(self.operation, shape[0], unit=pool.size if pool else (1,) * 4)
+        size, channels = stencil.target_size, self.operation.outputs
 
         def body(buffers: Buffers) -> None:
-            cpu.correlate(stencil, self._source(buffers, shape), buffers)
+            gradient = (
+                PoolGradient(pool, buffers, size, channels)
+                if pool
+                else Source(buffers, "d_y", size, channels)
+            )
+            cpu.correlate(stencil, self.source(buffers, shape), gradient, buffers)
 
-        results = {f"d_{name}": operands[name] for name in _WEIGHTS if name in operands}
-        read = {name: array for name, array in operands.items() if name not in _WEIGHTS}
+        results = {f"d_{name}": operands[name] for name in WEIGHTS if name in operands}
+        read = {name: array for name, array in operands.items() if name not in WEIGHTS}
         return launch("conv_kernel_gradient", body, read, results)
 
     def _input_gradients(self, operands: Arrays) -> Arrays:
         shape, operation = operands["x"].shape, self.operation
+        if self == Block(Prologue(skip=True)):
+            return dict.fromkeys(("d_x", "d_skip"), operands["d_y"])
 
         def body(buffers: Buffers) -> None:
-            source = self._source(buffers, shape)
+            source = self.source(buffers, shape)
             sink = InputGradient(buffers, source)
             if isinstance(operation, Convolution):
                 stencil = Stencil.of(operation, shape[0], backward=True)
                 gradient = Source(buffers, "d_y", stencil.source_size, operation.outputs)
                 cpu.gather(stencil, gradient, buffers["kernel"], sink)
             elif operation:
-                operation.backward(source, sink, buffers)
+                pooling.backward(operation, source, sink, buffers)
             else:
                 runs, d_y = source.runs(), Image(buffers["d_y"], source.image.steps)
-                sink.begin(runs.count)
-                for run, box in runs.tasks():
-                    sink.write(box.within(d_y), box, run, is_ragged(shape[-1]))
-                sink.finish()
+                sink.drain(
+                    runs.count, lambda: ((box.within(d_y), box, run) for run, box in runs.tasks())
+                )
 
         names = (name for name in ("x", "skip", "scale", "shift") if name in operands)
         results = {f"d_{name}": operands[name] for name in names}
-        if self.prologue == Prologue():
-            # Then `x` is not read, and XLA need not keep it until now.
+        if not self.gradient_reads_x:
+            # XLA need not keep it until now.
             operands = operands | {"x": operands["d_y"]}
         return launch(f"{self._name}_gradient", body, operands, results)
 
-    def _source(self, buffers: Buffers, shape: Ints) -> Source:
+    def source(self, buffers: Buffers, shape: Ints) -> Source:
         size: Ints = (1, 1, 1, math.prod(shape[:-1]))
         if isinstance(self.operation, Convolution):
             size = Stencil.of(self.operation, shape[0]).source_size

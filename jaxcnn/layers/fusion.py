@@ -17,6 +17,7 @@ from jaxcnn.core.deferred import Deferred, finish
 from jaxcnn.core.layer import Layer, amend
 from jaxcnn.kernels import paired
 from jaxcnn.kernels.block import Block, Measure
+from jaxcnn.kernels.chain import Chain, can_follow, join_operands
 from jaxcnn.kernels.conv import Convolution
 from jaxcnn.kernels.dtypes import wide_dtype
 from jaxcnn.kernels.layer_norm import LayerNorm
@@ -50,10 +51,12 @@ class Pending(Deferred):
     steps: tuple[str, ...] = ()
     block: Block = field(default_factory=lambda: Block(Prologue()))
     operands: Mapping[str, Array] = field(default_factory=dict)
+    #: A convolution that has not run, and whose result these steps start from. `array` is its input.
+    after: "Pending | None" = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.block.output_shape(self.array.shape)
+        return self.block.output_shape(self.after.shape if self.after else self.array.shape)
 
     def measured(self) -> tuple["Pending", Array, Array]:
         """This value with each channel's mean and variance. A convolution sums them as it stores."""
@@ -103,7 +106,11 @@ class Pending(Deferred):
 
     def finish(self) -> Array:
         if not self.steps:
-            return self.array
+            return self._start()
+        is_per_sample = "layer_norm" in self.steps or "group_norm" in self.steps
+        if self.after and not is_per_sample and can_follow(self.after.block, self.block):
+            operands = join_operands(self.after._all_operands(), dict(self.operands))
+            return paired.call(Chain(self.after.block, self.block), operands)["y"]
         operands, prologue = self._all_operands(), self.block.prologue
         if "layer_norm" in self.steps:
             return paired.call(LayerNorm(prologue.activation), operands)["y"]
@@ -128,15 +135,25 @@ class Pending(Deferred):
         return all(step in FOLLOWERS[earlier] for earlier in self.steps)
 
     def _then(self, step: str, settings: Mapping[str, ArrayLike], **parts: Any) -> "Pending":
-        start = self if self._takes(step) else Pending(self.finish())
+        start = self if self._takes(step) else self._closed()
         block = Block(replace(start.block.prologue, **parts))
         wide = {
             name: jnp.asarray(value, wide_dtype(self.dtype)) for name, value in settings.items()
         }
         return replace(start, steps=(*start.steps, step), block=block)._with(**wide)
 
+    def _closed(self) -> "Pending":
+        """This value with no steps pending. A convolution waits, in case it can run with them."""
+        if not isinstance(self.block.operation, Convolution):
+            return Pending(self.finish())
+        start = self._start()
+        return Pending(start, after=replace(self, array=start, after=None))
+
+    def _start(self) -> Array:
+        return self.after.finish() if self.after else self.array
+
     def _with(self, **operands: Array) -> "Pending":
         return replace(self, operands={**self.operands, **operands})
 
     def _all_operands(self) -> dict[str, Array]:
-        return {"x": self.array, **self.operands}
+        return {"x": self._start(), **self.operands}

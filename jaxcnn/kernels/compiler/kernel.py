@@ -28,6 +28,8 @@ _ALIGNMENT = 16
 # A loop's tasks are cut into this many ranges, each with a counter. The first counters are these.
 _RANGES = 16
 _TICKETS, _FINISHED, _THREADS = range(3)
+# Less work than this, about 10 µs of it, does not repay waking a thread.
+_BYTES_FOR_A_THREAD, _MULTIPLICATIONS_FOR_A_THREAD = 2**18, 2**20
 
 
 class _Kernel(Function):
@@ -35,7 +37,9 @@ class _Kernel(Function):
         super().__init__(optimised=False)
         self.sizes: list[int] = []
         self.tables: list[tuple[int, Sequence[int]]] = []
-        self.scratch_values = self.shared_values = self.tasks = self.most_tasks = self.loops = 0
+        self.scratch_values = self.shared_values = self.tasks = self.most_tasks = self.loops = (
+            self.multiplications
+        ) = 0
         self.shared = Pointer("null")
         with tracing(self):
             self.counters = Pointer("%counters", "int64")
@@ -53,15 +57,17 @@ class _Kernel(Function):
         return self.compute(f"load i64, ptr {address}")
 
 
-def tasks(count: int) -> Iterator[Index]:
+def tasks(count: int, multiplications: int = 0) -> Iterator[Index]:
     """A loop that the threads share. No task starts until those of earlier loops are done.
 
     A thread takes consecutive tasks for as long as it can, which keeps its memory its own.
+    `multiplications` is the loop's arithmetic in all, if that outweighs its memory.
     """
     kernel = _kernel()
     first, finished = kernel.tasks, kernel.counters + _FINISHED
     kernel.tasks += count
     kernel.most_tasks = max(kernel.most_tasks, count)
+    kernel.multiplications += multiplications
     kernel.loops += 1
     assert 8 * _RANGES * (kernel.loops + 1) <= runtime.COUNTER_BYTES
     taken, cursor = kernel.counters + _RANGES * kernel.loops, local(2, "int64")
@@ -144,7 +150,10 @@ def trace(
     outputs = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results.values()]
     outputs.append(jax.ShapeDtypeStruct((max(1, kernel.shared_values),), np.float32))
     byte_counts = [math.prod(a.shape) * a.dtype.itemsize for a in (*operands.values(), *outputs)]
-    head = runtime.table_head(outputs[0].ndim, kernel.most_tasks, byte_counts)
+    shares = sum(byte_counts) // _BYTES_FOR_A_THREAD
+    shares += kernel.multiplications // _MULTIPLICATIONS_FOR_A_THREAD
+    threads = max(1, min(kernel.most_tasks, shares))
+    head = runtime.table_head(outputs[0].ndim, threads, byte_counts)
     sizes = np.array(head + kernel.sizes, np.int64)
     return Launch(runtime.entry_point(name, module), sizes, tuple(outputs))
 

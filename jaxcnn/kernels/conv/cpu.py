@@ -24,7 +24,8 @@ from jaxcnn.kernels.conv import direct, rule, winograd
 from jaxcnn.kernels.conv.problem import Convolution, Direction
 from jaxcnn.kernels.conv.stencil import Patches, Stencil
 from jaxcnn.kernels.conv.weights import weights_of
-from jaxcnn.kernels.stream.images import Image, Sizes, copy, is_ragged, pitch_for
+from jaxcnn.kernels.pool import PoolGradient
+from jaxcnn.kernels.stream.images import Image, Sizes, copy, fill, is_ragged, pitch_for
 from jaxcnn.kernels.stream.partials import Partials
 from jaxcnn.kernels.stream.sinks import Output, Sink
 from jaxcnn.kernels.stream.source import Source
@@ -43,7 +44,8 @@ def solve(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
         gather(stencil, source(buffers), buffers["kernel"], output)
 
     def correlating(buffers: Buffers) -> None:
-        correlate(stencil, source(buffers), buffers)
+        gradient = Source(buffers, "d_y", stencil.target_size, conv.outputs)
+        correlate(stencil, source(buffers), gradient, buffers)
 
     if direction is Direction.KERNEL:
         return launch("conv", correlating, {"x": a, "d_y": b}, {"d_kernel": result})["d_kernel"]
@@ -56,24 +58,27 @@ def gather(stencil: Stencil, source: Source, weights: Pointer, sink: Sink) -> No
     method = (winograd if blocks.tile else direct).Gather(stencil, blocks, source, weights)
     patches = Patches(stencil, blocks)
     sink.begin(patches.phases * patches.boxes)
-    for task in tasks(patches.columns * patches.boxes):
+    for task in tasks(patches.columns * patches.boxes, stencil.multiplications):
         column, number = unravel(task, (patches.columns, patches.boxes))
         patch = patches.locate(column, number)
         for image in sink.images:
             start, chances = patch.box.within(image).data, method.chances * method.staging.count
-            method.lookahead.aim(image, start, blocks.box, stencil.phases, blocks.targets, chances)
+            method.lookahead.aim_at_box(
+                image, start, blocks.box, stencil.phases, blocks.targets, chances
+            )
         method.compute(patch)
         part = column % patches.phases * patches.boxes + number
         sink.write(method.sums, patch.box, part, is_ragged(stencil.targets, blocks.targets))
     sink.finish()
 
 
-def correlate(stencil: Stencil, source: Source, buffers: Buffers) -> None:
-    """From `d_y`, write `d_kernel`, and `d_bias` if there is such a buffer.
+def correlate(
+    stencil: Stencil, source: Source, gradient: Source | PoolGradient, buffers: Buffers
+) -> None:
+    """Write `d_kernel`, and `d_bias` if there is such a buffer.
 
     A task sums one block of the weights over a share of the boxes.
     """
-    gradient = Source(buffers, "d_y", stencil.target_size, stencil.groups * stencil.targets)
     blocks = rule.for_correlate(stencil)
     method = (winograd if blocks.tile else direct).Correlate(stencil, blocks, source)
     patches, splits = Patches(stencil, blocks), blocks.splits
@@ -85,8 +90,16 @@ def correlate(stencil: Stencil, source: Source, buffers: Buffers) -> None:
         Partials(splits * patches.phases, 1, gradient.channels) if "d_bias" in buffers else None
     )
 
+    def result_of(split: Index) -> Pointer:
+        return kernels.rows(split, 0)[0] if kernels else buffers["d_kernel"]
+
+    if any(sum(axis.taps) < axis.size for axis in stencil.axes):
+        # Some taps meet no pixel at all.
+        for split in tasks(splits):
+            fill(Image(result_of(split), (0,) * 4), (1,) * 4, weights, ragged=True)
+
     counts = splits, patches.columns, method.staging.count
-    for task in tasks(math.prod(counts)):
+    for task in tasks(math.prod(counts), stencil.multiplications):
         split, column, block = unravel(task, counts)
         first, stop = split * patches.boxes // splits, (split + 1) * patches.boxes // splits
         start = patches.locate(column, first)
@@ -100,19 +113,14 @@ def correlate(stencil: Stencil, source: Source, buffers: Buffers) -> None:
                     (row,) = biases.rows(part, patch.box.channel)
                     _add_pixels(row, staged, patch.box.extent, width, number - first, ragged=ragged)
             method.staging.look_ahead(method.lookahead, patch, terms, 1, method.chances)
-            here = patch.box.within(gradient.image)
-            following = here.data + blocks.advance(stencil, here)
-            method.lookahead.aim(
-                gradient.image,
-                following,
-                blocks.box,
-                stencil.phases,
-                blocks.targets,
-                method.chances,
-            )
+            if isinstance(gradient, Source):
+                here = patch.box.within(gradient.image)
+                following = here.data + blocks.advance(stencil, here), blocks.box, stencil.phases
+                method.lookahead.aim_at_box(
+                    gradient.image, *following, blocks.targets, method.chances
+                )
             method.add(patch, terms, staged, task % math.prod(counts[1:]), number - first)
-        result = kernels.rows(split, 0)[0] if kernels else buffers["d_kernel"]
-        target = weights_of(result, stencil, start, terms)
+        target = weights_of(result_of(split), stencil, start, terms)
         copy(target, method.result(start, terms), terms.extent, width, ragged=ragged)
     if kernels:
         kernels.add_up_into(buffers["d_kernel"])

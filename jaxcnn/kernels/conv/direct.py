@@ -23,7 +23,7 @@ from jaxcnn.kernels.compiler import (
 )
 from jaxcnn.kernels.conv.product import MOST_ROWS, Product, Rows, list_offsets, new_table
 from jaxcnn.kernels.conv.stencil import Blocks, Patch, Stencil
-from jaxcnn.kernels.conv.weights import Terms, pack
+from jaxcnn.kernels.conv.weights import Terms, look_at_weights, pack
 from jaxcnn.kernels.stream.images import Box, Image, box_counts, is_ragged, pitch_for
 from jaxcnn.kernels.stream.lookahead import Lookahead
 from jaxcnn.kernels.stream.source import Source
@@ -72,14 +72,22 @@ class Staging:
         image, strides = self.source.image, [axis.stride for axis in self.stencil.axes]
         start = self._box(patch, terms, self.size).within(image).data
         start += boxes_on * self.blocks.advance(self.stencil, image.every(strides))
-        lookahead.aim(
+        lookahead.aim_at_box(
             image, start, self.size, self.blocks.spacing(self.stencil), self._width, chances
         )
 
-    def look_past(self, lookahead: Lookahead, patch: Patch, number: Index, chances: int) -> None:
-        """Fetch what follows block `number` of the patch's terms."""
-        following = self.terms(patch, (number + 1) % self.count)
-        self.look_ahead(lookahead, patch, following, (number + 1) // self.count, chances)
+    def look_past(
+        self, lookahead: Lookahead, patch: Patch, number: Index, weights: Pointer, chances: int
+    ) -> None:
+        """Fetch the pixels and the weights that follow block `number` of the patch's terms."""
+        following, ends = self.terms(patch, (number + 1) % self.count), (number + 1) // self.count
+        if self.blocks.advance(self.stencil, self.source.image):
+            self.look_ahead(lookahead, patch, following, ends, chances)
+            if self.count == 1:
+                return  # The next box has the same weights.
+        else:
+            patch = patch._replace(target=patch.target + ends * self.blocks.targets)
+        look_at_weights(lookahead, weights, self.stencil, self.blocks, patch, following, chances)
 
     def _box(self, patch: Patch, terms: Terms, reach: tuple) -> Box:
         moves = zip(self.stencil.axes, patch.origin, terms.first_tap, strict=True)
@@ -145,7 +153,7 @@ class Gather(_Direct):
                 target = Image.dense(self.packed, terms.extent, self.pitch)
                 pack(target, self.weights, self.stencil, self.blocks, patch, terms)
             offsets = self.term_table(terms, key)
-            self.staging.look_past(self.lookahead, patch, number, self.chances)
+            self.staging.look_past(self.lookahead, patch, number, self.weights, self.chances)
             self.product(sums, self.staging.image.data, pixels, offsets, packed, adds=number)
 
 
@@ -160,9 +168,9 @@ class Correlate(_Direct):
 
     def extent(self, patch: Patch) -> tuple:
         """How many pixels of the target's gradient `add` reads: one unbroken run of the box's."""
-        # A phase may be one short of the others. Zeros then fill out its rows.
-        axes = zip(patch.box.extent, self.blocks.box, self.stencil.phase_size, strict=True)
-        return tuple(most if most == whole else length for length, most, whole in axes)
+        # A box may be short on any axis. Zeros then fill out those inside its outermost.
+        outermost = next((axis for axis, most in enumerate(self.blocks.box) if most > 1), 3)
+        return (*patch.box.extent[: outermost + 1], *self.blocks.box[outermost + 1 :])
 
     def add(self, patch: Patch, terms: Terms, gradient: Image, key: Index, adds: Index) -> None:
         extent = self.extent(patch)

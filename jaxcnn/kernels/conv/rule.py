@@ -67,9 +67,12 @@ def _cheapest(processor: Processor, stencil: Stencil, estimate: Estimate) -> Blo
 def candidates(stencil: Stencil) -> Iterator[Blocks]:
     widths = {even_part(stencil.targets, most, lanes()) for most in (16, 32, 64, 128, 256, 512)}
     for tile in (None, *tiles_for(stencil)):
-        unit = tile or (1, 1, 1, 1)
+        unit = tuple(map(math.lcm, tile or stencil.unit, stencil.unit))
+        in_a_unit = math.prod(unit) // math.prod(tile or (1,))
         counts = (1, 8, 16, 24, 32, 48, 64, 128) if tile else (1, 32, 64, 128, 256, 512, 1024)
-        boxes = {fit_box(box_counts(stencil.phase_size, unit), count) for count in counts}
+        boxes = {
+            fit_box(box_counts(stencil.phase_size, unit), count // in_a_unit) for count in counts
+        }
         for box, targets in itertools.product(sorted(boxes), sorted(widths)):
             pixels = tuple(count * size for count, size in zip(box, unit, strict=True))
             blocks = Blocks(pixels, stencil.most_taps, stencil.sources, targets, tile)

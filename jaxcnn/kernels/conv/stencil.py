@@ -48,9 +48,10 @@ class Axis:
         cls, target: int, source: int, size: int, stride: int, gap: int, low: int
     ) -> "Axis":
         """The adjoint of `along` with the same arguments."""
-        meeting: list[list[int]] = [[] for _ in range(stride)]
+        meeting: list[list[int]] = [[] for _ in range(min(stride, target))]
         for tap in range(size):
-            meeting[(tap * gap - low) % stride].append(tap)
+            if (phase := (tap * gap - low) % stride) < target:
+                meeting[phase].append(tap)
         first_taps = tuple(max(taps, default=0) for taps in meeting)
         origins = tuple((p + low - tap * gap) // stride for p, tap in enumerate(first_taps))
         common, counts = math.gcd(stride, gap), tuple(map(len, meeting))
@@ -77,9 +78,13 @@ class Stencil:
     swapped: bool
     #: Whether no target may be touched, even by rounding, by a source outside its window.
     exact: bool
+    #: Boxes of targets are made of whole ones of this size.
+    unit: Ints = (1, 1, 1, 1)
 
     @classmethod
-    def of(cls, conv: Convolution, batch: int, *, backward: bool = False) -> "Stencil":
+    def of(
+        cls, conv: Convolution, batch: int, *, backward: bool = False, unit: Ints = (1, 1, 1, 1)
+    ) -> "Stencil":
         window = conv.window
         lows = (low for low, _ in window.padding)
         settings = (
@@ -104,10 +109,10 @@ class Stencil:
         causal = causal or (window.rank == 1 and not centred)
         exact = causal or conv.precision in ("highest", "float32")
         if conv.groups == conv.inputs == conv.outputs > 1:
-            return cls(axes, 1, 1, conv.outputs, True, False, exact)
+            return cls(axes, 1, 1, conv.outputs, True, False, exact, unit)
         sources, targets = (conv.outputs, conv.inputs) if backward else (conv.inputs, conv.outputs)
         groups = conv.groups
-        return cls(axes, groups, sources // groups, targets // groups, False, backward, exact)
+        return cls(axes, groups, sources // groups, targets // groups, False, backward, exact, unit)
 
     @property
     def source_size(self) -> Ints:
@@ -125,6 +130,11 @@ class Stencil:
     @property
     def phases(self) -> Ints:
         return tuple(axis.phases for axis in self.axes)
+
+    @property
+    def multiplications(self) -> int:
+        per_pair = (ceil_div(axis.target * axis.size, axis.phases) for axis in self.axes)
+        return math.prod(per_pair) * self.groups * self.sources * self.targets
 
     @property
     def most_taps(self) -> Ints:

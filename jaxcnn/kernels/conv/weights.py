@@ -1,5 +1,6 @@
 """A convolution's kernel in memory. It is flipped and transposed as it is copied, never by XLA."""
 
+import math
 from typing import NamedTuple
 
 from jaxcnn.kernels.compiler import (
@@ -16,6 +17,7 @@ from jaxcnn.kernels.compiler import (
 )
 from jaxcnn.kernels.conv.stencil import Blocks, Patch, Stencil
 from jaxcnn.kernels.stream.images import Image, Sizes, copy, is_ragged
+from jaxcnn.kernels.stream.lookahead import Lookahead
 
 
 class Terms(NamedTuple):
@@ -59,6 +61,27 @@ def pack(
         copy(
             target, weights, terms.extent, width, ragged=is_ragged(stencil.targets, blocks.targets)
         )
+
+
+def look_at_weights(
+    lookahead: Lookahead,
+    data: Pointer,
+    stencil: Stencil,
+    blocks: Blocks,
+    patch: Patch,
+    terms: Terms,
+    chances: int,
+) -> None:
+    """Fetch what `pack` will read, if that is a sheet of weights from every tap."""
+    size = tuple(axis.size for axis in stencil.axes)
+    if blocks.taps != size:
+        return
+    start = weights_of(data, stencil, patch._replace(first_tap=(0,) * 4), terms).data
+    sheet, (rows, columns) = (blocks.sources, blocks.targets), (stencil.sources, stencil.targets)
+    if stencil.swapped:
+        sheet, rows, columns = sheet[::-1], columns, rows
+    pitch = stencil.groups * columns
+    lookahead.aim(start, (math.prod(size), *sheet), (rows * pitch, pitch), chances)
 
 
 @routine

@@ -127,7 +127,7 @@ class Gather(_Winograd):
                 filters = self.filters.tiles(channels)
                 change_basis(filters, self.weight_tiles(), channels, width, by=self.for_weights)
             tables = self.tables(patch, terms)
-            self.staging.look_past(self.lookahead, patch, number, self.chances)
+            self.staging.look_past(self.lookahead, patch, number, self.weights, self.chances)
             for point in loop(math.prod(self.points)):
                 inputs = self.inputs.at(point).data
                 self.product(

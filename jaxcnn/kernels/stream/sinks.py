@@ -1,7 +1,8 @@
 """Where a kernel's sums go, a box at a time: to its output, or back through its prologue."""
 
 import math
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
 from jaxcnn.kernels.compiler import (
     Buffers,
@@ -95,22 +96,60 @@ class InputGradient:
         self.sums = Partials(parts, 2, self.source.channels) if self.prologue.norm else None
 
     def write(self, values: Image, box: Box, part: Index, ragged: bool) -> None:
+        sums = self.sums.rows(part, box.channel) if self.sums else None
         waits = self.prologue.norm == "batch" and self.d_skip is not None
+        results = _Results(None if waits else self.d_x, self.d_skip, sums)
+        self._pass_back(values, box, results, self.prologue, ragged)
+
+    def finish(self) -> None:
+        pulls = self._finish_sums()
+        if self.prologue.norm == "batch":
+            ragged, halfway = is_ragged(self.source.channels), self.d_skip or self.d_x
+            for _, box in self.source.runs().tasks():
+                results = _Results(self.d_x, pulls=pulls)
+                self._pass_back(box.within(halfway), box, results, Prologue("batch"), ragged)
+
+    def drain(self, parts: int, boxes: Callable[[], Iterator[tuple[Image, Box, Index]]]) -> None:
+        """Take every box of a gradient that is cheaper to come by twice than to store halfway."""
+        self.begin(parts)
+        ragged = is_ragged(self.source.channels)
+        if self.sums is None or self.prologue.norm != "batch" or self.d_skip:
+            for values, box, part in boxes():
+                self.write(values, box, part, ragged)
+            self.finish()
+            return
+        for values, box, part in boxes():
+            results = _Results(sums=self.sums.rows(part, box.channel))
+            self._pass_back(values, box, results, self.prologue, ragged)
+        pulls = self._finish_sums()
+        for values, box, _ in boxes():
+            results = _Results(self.d_x, pulls=tuple(pull + box.channel for pull in pulls))
+            self._pass_back(values, box, results, self.prologue, ragged)
+
+    def _pass_back(
+        self, values: Image, box: Box, results: "_Results", prologue: Prologue, ragged: bool
+    ) -> None:
+        d_x, d_skip = (image and box.within(image) for image in results[:2])
+        x, skip, settings = self.source.operands(box)
+        if prologue != self.prologue:
+            skip, settings = None, Settings(*settings[:3])
+        results = results._replace(d_x=d_x, d_skip=d_skip)
         _backward(
-            None if waits else box.within(self.d_x),
-            self.d_skip and box.within(self.d_skip),
-            self.sums.rows(part, box.channel) if self.sums else None,
+            results,
             values,
-            *self.source.operands(box),
+            x,
+            skip,
+            settings,
             box.extent,
             box.width,
-            prologue=self.prologue,
+            prologue=prologue,
             ragged=ragged,
         )
 
-    def finish(self) -> None:
+    def _finish_sums(self) -> tuple[Pointer, ...]:
+        """Write `d_scale` and `d_shift`, and give what the mean and the variance take from `d_x`."""
         if not self.sums:
-            return
+            return ()
         source, buffers, sums = self.source, self.buffers, self.sums
         pulls = shared(source.channels), shared(source.channels)
         rows = buffers["d_shift"], buffers["d_scale"], *pulls, source.settings.gain, buffers["var"]
@@ -118,22 +157,26 @@ class InputGradient:
             own = [row + channel for row in rows if row is not None]
             for total, partial in zip(own, sums.rows(0, channel), strict=False):
                 add_up(total, partial, sums.parts, sums.step, width)
-            _norm_gradients(own, buffers["epsilon"], index(math.prod(source.size)), width)
+            _norm_gradients(own, buffers["epsilon"], math.prod(source.size), width)
             if self.prologue.group_size > 1:
                 for pull in own[2:4]:
                     _average_groups(pull, width, self.prologue.group_size)
-        if self.prologue.norm == "batch":
-            for _, box in source.runs().tasks():
-                images = map(box.within, (self.d_x, self.d_skip or self.d_x, source.image))
-                ragged = is_ragged(source.channels)
-                _through_moments(
-                    tuple(images),
-                    source.settings[:2],
-                    pulls,
-                    box.extent,
-                    box.width,
-                    ragged=ragged,
-                )
+        return pulls
+
+
+class _Results(NamedTuple):
+    """What one pass back through a prologue gives."""
+
+    d_x: Image | None = None
+    d_skip: Image | None = None
+    #: Rows for the sums of the gradient, and of its products with the centred input.
+    sums: tuple[Pointer, ...] | None = None
+    #: With these, from those sums, a batch norm's `d_x` is final.
+    pulls: tuple[Pointer, ...] | None = None
+
+
+def add_bias(values: Image, bias: Pointer, box: Box, ragged: bool) -> None:
+    _store(values, values, bias, None, box.extent, box.width, ragged=ragged)
 
 
 def accumulate(total: Pointer, term: Vector, mask: Mask | None) -> None:
@@ -176,9 +219,7 @@ def _store(
 
 @routine
 def _backward(
-    d_x: Image | None,
-    d_skip: Image | None,
-    sums: tuple[Pointer, ...] | None,
+    results: _Results,
     gradient: Image,
     x: Image,
     skip: Image | None,
@@ -189,7 +230,7 @@ def _backward(
     prologue: Prologue,
     ragged: bool,
 ) -> None:
-    formula = Formula(prologue, settings)
+    formula, (d_x, d_skip, sums, pulls) = Formula(prologue, settings), results
     for row in sums or ():
         for channel, mask in vectors_in(width, ragged):
             (row + channel).store(vector(0), mask)
@@ -201,10 +242,13 @@ def _backward(
             accumulate(sums[1] + channel, g * formula.centred(value, channel, mask), mask)
         if to_skip is not None:
             to_skip.store(g, mask)
+        if pulls or prologue.norm == "given":
+            g *= formula.row("gain", channel, mask)
+        if pulls:
+            mean_pull, var_pull = ((pull + channel).load(mask) for pull in pulls)
+            g -= mean_pull + formula.centred(value, channel, mask) * var_pull
         if to_x is not None:
-            to_x.store(
-                g * formula.row("gain", channel, mask) if prologue.norm == "given" else g, mask
-            )
+            to_x.store(g, mask)
 
 
 @routine
@@ -227,18 +271,3 @@ def _average_groups(row: Pointer, width: Index, size: Index) -> None:
 
     for first in loop(width, step=size):
         average(row + first)
-
-
-@routine
-def _through_moments(
-    images: tuple[Image, ...],
-    norm: tuple,
-    pulls: tuple[Pointer, ...],
-    extent: Sizes,
-    width: Index,
-    *,
-    ragged: bool,
-) -> None:
-    for (d_x, gradient, x), channel, mask in sweep(images, extent, width, ragged):
-        mean, gain, mean_pull, var_pull = ((row + channel).load(mask) for row in (*norm, *pulls))
-        d_x.store(gradient.load(mask) * gain - mean_pull - (x.load(mask) - mean) * var_pull, mask)

@@ -64,10 +64,18 @@ class Source:
         skip = self.skip and box.within(self.skip)
         return box.within(self.image), skip, self.settings.from_channel(box.channel)
 
-    def load(self, target: Image, box: Box, ragged: bool) -> None:
-        """Copy a box that lies inside the image."""
-        operands = self.operands(box)
-        _load(target, *operands, box.extent, box.width, prologue=self.prologue, ragged=ragged)
+    def load(self, target: Image, box: Box, ragged: bool, instead: Image | None = None) -> None:
+        """Copy a box that lies inside the image, or whose values are given `instead`."""
+        x, *others = self.operands(box)
+        _load(
+            target,
+            instead or x,
+            *others,
+            box.extent,
+            box.width,
+            prologue=self.prologue,
+            ragged=ragged,
+        )
 
     def stage(self, target: Image, box: Box, ragged: bool) -> None:
         """Copy a box to scratch memory, with zeros for what lies outside the image."""
@@ -84,7 +92,7 @@ class Source:
         if in_rows:
             inside = inside._replace(extent=(*extent[:-1], 1), width=extent[-1] * self.channels)
         self.load(target.moved(low), inside, ragged)
-        _clear_margins(target, low, extent, box.extent, box.width, ragged=ragged)
+        clear_margins(target, low, extent, box.extent, box.width, ragged=ragged)
 
 
 def clip(first: Size, count: Size, stride: Size, length: Size) -> tuple[Index, Index]:
@@ -132,7 +140,7 @@ def _load(
 
 
 @routine
-def _clear_margins(
+def clear_margins(
     target: Image, low: Sizes, inner: Sizes, outer: Sizes, width: Index, *, ragged: bool
 ) -> None:
     for axis in range(1, 4):

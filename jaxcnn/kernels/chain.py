@@ -1,0 +1,146 @@
+"""A convolution, and a block that follows it, with the values between them kept in the cache."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from jaxcnn.kernels.block import WEIGHTS, Block
+from jaxcnn.kernels.compiler import Buffers, Index, launch
+from jaxcnn.kernels.conv import Convolution, cpu
+from jaxcnn.kernels.conv.stencil import Stencil
+from jaxcnn.kernels.paired import Arrays, Shapes
+from jaxcnn.kernels.pool import Pool
+from jaxcnn.kernels.pool.cpu import pool_box
+from jaxcnn.kernels.stream.images import Box, Image, Ints
+from jaxcnn.kernels.stream.sinks import add_bias
+from jaxcnn.kernels.stream.source import Source
+
+_THEN = "then_"
+#: Names that only the second block can have, and that need no prefix.
+_SECONDS_OWN = "skip", "winners", "y", "d_y"
+
+
+def can_follow(first: Block, second: Block) -> bool:
+    """Whether each box of the first's results is all that a box of the second's needs."""
+    if not isinstance(first.operation, Convolution) or second.prologue.dropout:
+        return False
+    if isinstance(second.operation, Pool):
+        conv = first.operation
+        return second.operation.is_tiled and conv.window.taps > 1 and not conv.transposed
+    return second.operation is None
+
+
+def join_operands(first: Arrays, second: Arrays) -> Arrays:
+    return first | {_joined(name): array for name, array in second.items() if name != "x"}
+
+
+@dataclass(frozen=True)
+class Chain:
+    """If a backward pass will read the values between the two, they run as two kernels."""
+
+    first: Block
+    second: Block
+
+    @property
+    def differentiable(self) -> Collection[str]:
+        return *self.first.differentiable, _joined("scale"), _joined("shift")
+
+    @property
+    def hints(self) -> Collection[str]:
+        return self.first.hints
+
+    @property
+    def treats_samples_apart(self) -> bool:
+        return self.first.treats_samples_apart
+
+    def plain(self, operands: Arrays) -> Arrays:
+        return self.second.plain(_seconds(operands, self.first.plain(_firsts(operands))["y"]))
+
+    def plain_saved(self, operands: Arrays) -> Arrays:
+        middle = self.first.plain(_firsts(operands))["y"]
+        saved = self.second.plain_saved(_seconds(operands, middle))
+        return saved | ({"middle": middle} if self.second.gradient_reads_x else {})
+
+    def shapes(self, x: Any, saving: bool) -> Shapes:
+        middle = self.first.shapes(x, saving)["y"]
+        saved = {"middle": middle} if saving and self.second.gradient_reads_x else {}
+        return self.second.shapes(middle, saving) | saved
+
+    def forward(self, operands: Arrays, saving: bool) -> Arrays:
+        if saving and self.second.gradient_reads_x:
+            middle = self.first.forward(_firsts(operands), saving)["y"]
+            return self.second.forward(_seconds(operands, middle), saving) | {"middle": middle}
+        shape = operands["x"].shape
+        stencil = self._stencil(shape)
+
+        def body(buffers: Buffers) -> None:
+            source = self.first.source(_firsts(buffers), shape)
+            sink = _Epilogue(self.second, buffers, stencil)
+            cpu.gather(stencil, source, buffers["kernel"], sink)
+
+        results = self.shapes(operands["x"], saving)
+        return launch("conv_chain", body, operands, results)
+
+    def backward(self, operands: Arrays, wanted: Collection[str]) -> Arrays:
+        x, pool = operands["x"], self.second.operation
+        if (
+            isinstance(pool, Pool)
+            and not self.second.gradient_reads_x
+            and set(wanted) <= set(WEIGHTS)
+        ):
+            # As in a model's first layer, the gradient between the two has just one reader.
+            gradients = self.first.weight_gradients(operands, pool)
+            return {name: gradients[f"d_{name}"] for name in wanted}
+
+        middle = operands.get("middle", self.first.shapes(x, saving=False)["y"])
+        later = {name: name.removeprefix(_THEN) for name in wanted if name not in _firsts(operands)}
+        found = self.second.backward(_seconds(operands, middle), ["x", *later.values()])
+        earlier = [name for name in wanted if name not in later]
+        gradients = self.first.backward(_firsts(operands) | {"d_y": found["x"]}, earlier)
+        return gradients | {name: found[own] for name, own in later.items()}
+
+    def _stencil(self, shape: Ints) -> Stencil:
+        assert isinstance(self.first.operation, Convolution)
+        pool = self.second.operation
+        unit = pool.size if isinstance(pool, Pool) else (1, 1, 1, 1)
+        return Stencil.of(self.first.operation, shape[0], unit=unit)
+
+
+class _Epilogue:
+    """A sink that puts a convolution's sums through a block."""
+
+    def __init__(self, block: Block, buffers: Buffers, stencil: Stencil) -> None:
+        self.bias, self.pool = buffers.get("bias"), block.operation
+        # The block's input is never in memory. Any pointer will do.
+        self.buffers = _seconds(buffers, buffers["y"])
+        channels = stencil.groups * stencil.targets
+        self.source = Source(self.buffers, "x", stencil.target_size, channels, block.prologue)
+        self.images = [] if self.pool else [self.source.image, *filter(None, [self.source.skip])]
+
+    def begin(self, parts: int) -> None:
+        pass
+
+    def write(self, values: Image, box: Box, part: Index, ragged: bool) -> None:
+        if self.bias is not None:
+            add_bias(values, self.bias + box.channel, box, ragged)
+        if isinstance(self.pool, Pool):
+            pool_box(self.pool, values, box, self.source, self.buffers, ragged)
+        else:
+            self.source.load(box.within(self.source.image), box, ragged, instead=values)
+
+    def finish(self) -> None:
+        pass
+
+
+def _joined(name: str) -> str:
+    return name if name in _SECONDS_OWN else _THEN + name
+
+
+def _firsts(named: dict[str, Any]) -> dict[str, Any]:
+    others = (*_SECONDS_OWN, "middle")
+    return {n: value for n, value in named.items() if n not in others and not n.startswith(_THEN)}
+
+
+def _seconds(named: dict[str, Any], x: Any) -> dict[str, Any]:
+    own = {n: value for n, value in named.items() if n in _SECONDS_OWN or n.startswith(_THEN)}
+    return {"x": x} | {name.removeprefix(_THEN): value for name, value in own.items()}
