@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxcnn.core import ops
+from jaxcnn.core.deferred import finish
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import (
     Layer,
@@ -19,6 +21,8 @@ from jaxcnn.core.layer import (
 )
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.settings import require_int
+from jaxcnn.core.shapes import PyTree
+from jaxcnn.kernels.conv import Convolution
 from jaxcnn.layers.activations import elementwise
 from jaxcnn.layers.base import (
     Initializer,
@@ -32,6 +36,7 @@ from jaxcnn.layers.base import (
     stateful,
     zeros,
 )
+from jaxcnn.layers.fusion import fusing, pending
 from jaxcnn.layers.shaping import identity
 
 
@@ -64,10 +69,22 @@ def dense(
         if after.weight_shapes != {} and any(init_shapes(after, (*shape[:-1], features))):
             raise LayerError("takes no activation with weights. Put it next in a jc.serial.")
 
-    def forward(params: Params, state: State, x: Array, mode: Mode) -> tuple[Array, State]:
-        return after.apply({}, {}, add_bias(params, matmul(x, params["kernel"])), mode)
+    def forward(params: Params, state: State, x: Array, mode: Mode) -> tuple[PyTree, State]:
+        y = _affine(params, x)
+        if activation is None:
+            return y, {}
+        return after.apply({}, {}, y if after.fuses else finish(y), mode)
 
-    return stateful(weights, no_weights, forward, op=ops.Dense(after.op, use_bias), check=check)
+    op = ops.Dense(after.op, use_bias)
+    return fusing(stateful(weights, no_weights, forward, op=op, check=check))
+
+
+def _affine(params: Params, x: Array) -> PyTree:
+    kernel = params["kernel"]
+    if not 2 <= x.ndim <= 5:
+        return add_bias(params, matmul(finish(x), kernel))
+    conv = Convolution.dense(x.shape, kernel.shape[-1], jax.config.jax_default_matmul_precision)
+    return pending(x).window(conv, **{**params, "kernel": jnp.reshape(kernel, conv.kernel_shape)})
 
 
 def matmul(x: Array, kernel: Array) -> Array:

@@ -34,6 +34,15 @@ class Convolution:
     transposed: bool = False
     #: JAX's default matmul precision, as it was when the convolution was traced.
     precision: str | None = None
+    #: A dense layer has a window of one pixel, and its plain form is a matmul.
+    is_dense: bool = False
+
+    @classmethod
+    def dense(cls, shape: Ints, outputs: int, precision: str | None) -> "Convolution":
+        size = shape[1:-1]
+        ones, padding = (1,) * len(size), ((0, 0),) * len(size)
+        window = Window(size, ones, ones, ones, padding)
+        return cls(window, shape[-1], outputs, precision=precision, is_dense=True)
 
     @property
     def input_size(self) -> Ints:

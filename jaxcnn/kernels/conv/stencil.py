@@ -105,8 +105,8 @@ class Stencil:
         sides = zip(window.span, window.padding, strict=True)
         causal = any(span > 1 and sorted(pair) == [0, span - 1] for span, pair in sides)
         # A sequence may also be made causal by padding that the convolution does not see.
-        centred = 0 < min(window.padding[0]) <= max(window.padding[0]) < window.span[0] - 1
-        causal = causal or (window.rank == 1 and not centred)
+        if window.rank == 1:
+            causal |= not 0 < min(window.padding[0]) <= max(window.padding[0]) < window.span[0] - 1
         exact = causal or conv.precision in ("highest", "float32")
         if conv.groups == conv.inputs == conv.outputs > 1:
             return cls(axes, 1, 1, conv.outputs, True, False, exact, unit)
@@ -138,7 +138,7 @@ class Stencil:
 
     @property
     def most_taps(self) -> Ints:
-        return tuple(max(axis.taps) for axis in self.axes)
+        return tuple(max(1, *axis.taps) for axis in self.axes)
 
 
 @dataclass(frozen=True)
@@ -171,9 +171,14 @@ class Blocks:
         )
 
     def advance(self, stencil: Stencil, image: Image) -> int:
-        """About how far it is from one box to the next, in an image with a pixel for each target."""
+        """About how far it is from a box to the next, in an image with a pixel for each target."""
         axes = zip(self.box, stencil.phase_size, image.steps, strict=True)
         return min((most * step for most, whole, step in axes if most < whole), default=0)  # type: ignore[type-var,return-value]
+
+    def unbroken(self, extent: Sizes) -> tuple:
+        """A short box's extent, filled out to one unbroken run of a whole box's pixels."""
+        outermost = next((axis for axis, most in enumerate(self.box) if most > 1), 3)
+        return (*extent[: outermost + 1], *self.box[outermost + 1 :])
 
     def source_pitch(self, stencil: Stencil) -> int:
         if stencil.channelwise:

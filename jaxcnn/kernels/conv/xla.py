@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcnn.kernels.conv.problem import Convolution, Direction
-from jaxcnn.kernels.dtypes import widen
+from jaxcnn.kernels.dtypes import wide_dtype, widen
 
 
 def solve(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
@@ -31,6 +31,11 @@ def solve_on_cpu(a: Array, b: Array, direction: Direction, conv: Convolution) ->
 
 
 def _output(x: Array, w: Array, conv: Convolution) -> Array:
+    if conv.is_dense:
+        matrix, sums = w.reshape(w.shape[-2:]), wide_dtype(x.dtype)
+        return jnp.dot(x, matrix, precision=conv.precision, preferred_element_type=sums).astype(
+            x.dtype
+        )
     window = conv.window
     stride, gaps, padding = window.stride, None, window.padding
     if conv.transposed:
