@@ -15,9 +15,9 @@ from jaxcnn.kernels.compiler import (
     Index,
     Mask,
     Pointer,
-    Variable,
     Vector,
     as_vector,
+    lanes,
     launch,
     loop,
     routine,
@@ -28,7 +28,7 @@ from jaxcnn.kernels.compiler import (
 from jaxcnn.kernels.dtypes import widen
 from jaxcnn.kernels.paired import Arrays, Shapes
 from jaxcnn.kernels.stream.images import is_ragged
-from jaxcnn.kernels.stream.partials import Partials
+from jaxcnn.kernels.stream.partials import SHORT_SUM, Partials, Total
 from jaxcnn.kernels.stream.sinks import accumulate
 from jaxcnn.kernels.stream.source import Runs
 
@@ -93,6 +93,7 @@ class LayerNorm:
             runs.channels,
             activation=self.activation,
             ragged=is_ragged(runs.channels),
+            long=runs.channels > SHORT_SUM * lanes(),
         )
 
 
@@ -103,8 +104,11 @@ def _moved(buffers: Buffers, offset: Index) -> Buffers:
 class _Pixel:
     """One pixel's channels, with their moments."""
 
-    def __init__(self, buffers: Buffers, number: Index, width: Index, ragged: bool) -> None:
+    def __init__(
+        self, buffers: Buffers, number: Index, width: Index, ragged: bool, long: bool
+    ) -> None:
         self.buffers, self.width, self.ragged = _moved(buffers, number * width), width, ragged
+        self.long = long
         self.share = 1 / as_vector(width)
         (self.mean,) = self.means(lambda channel, mask: [self.load("x", channel, mask)], 1)
         (var,) = self.means(self._square, 1)
@@ -127,10 +131,10 @@ class _Pixel:
     def means(
         self, terms: Callable[[Index, Mask | None], list[Vector]], count: int
     ) -> list[Vector]:
-        totals = [Variable(vector(0)) for _ in range(count)]
+        totals = [Total(self.long) for _ in range(count)]
         for channel, mask in vectors_in(self.width, self.ragged):
             for total, term in zip(totals, terms(channel, mask), strict=True):
-                total.value += term if mask is None else where(mask, term, 0)
+                total.add(term if mask is None else where(mask, term, 0))
         return [total.value.sum() * self.share for total in totals]
 
     def _square(self, channel: Index, mask: Mask | None) -> list[Vector]:
@@ -140,10 +144,16 @@ class _Pixel:
 
 @routine
 def _forward(
-    buffers: Buffers, pixels: Index, width: Index, *, activation: str | None, ragged: bool
+    buffers: Buffers,
+    pixels: Index,
+    width: Index,
+    *,
+    activation: str | None,
+    ragged: bool,
+    long: bool,
 ) -> None:
     for number in loop(pixels):
-        pixel = _Pixel(buffers, number, width, ragged)
+        pixel = _Pixel(buffers, number, width, ragged, long)
         for channel, mask in vectors_in(width, ragged):
             y = pixel.output(channel, mask)
             if activation:
@@ -153,7 +163,13 @@ def _forward(
 
 @routine
 def _backward(
-    buffers: Buffers, pixels: Index, width: Index, *, activation: str | None, ragged: bool
+    buffers: Buffers,
+    pixels: Index,
+    width: Index,
+    *,
+    activation: str | None,
+    ragged: bool,
+    long: bool,
 ) -> None:
     def one(pixel: _Pixel) -> None:
         def gradient(channel: Index, mask: Mask | None) -> Vector:
@@ -180,4 +196,4 @@ def _backward(
         for name in ("d_scale", "d_shift"):
             (buffers[name] + channel).store(vector(0))
     for number in loop(pixels):
-        one(_Pixel(buffers, number, width, ragged))
+        one(_Pixel(buffers, number, width, ragged, long))

@@ -22,13 +22,6 @@ from tests.kernels.cases import any_blocks, check, needs_kernels, square
 
 pytestmark = needs_kernels
 
-KNOWN = "2-D taps as large as the image", "stride beyond the image", "layer norm", "mean pool"
-
-
-def named(names, known=KNOWN):
-    return [pytest.param(name, marks=[pytest.mark.xfail] * (name in known)) for name in names]
-
-
 HUGE = {
     "1-D taps": (jc.conv(64, (2048,)), (2, 2**20, 64)),
     "2-D taps": (jc.conv(32, 9), (1, 1024, 1024, 32)),
@@ -64,7 +57,7 @@ def bytes_in(arrays):
     return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
 
 
-@pytest.mark.parametrize("name", named(HUGE, KNOWN[:2]))
+@pytest.mark.parametrize("name", HUGE)
 def test_memory_and_code_are_bounded(name):
     layer, shape = HUGE[name]
     model = jc.serial(jc.batch_norm(), layer, jc.batch_norm())
@@ -76,7 +69,7 @@ def test_memory_and_code_are_bounded(name):
         assert sum(m.text.count("\n") for m in launches.modules_of([one]).values()) < 20_000
 
 
-@pytest.mark.parametrize("name", named(["1-D taps", "2-D taps", "3-D taps"], ["1-D taps"]))
+@pytest.mark.parametrize("name", ["1-D taps", "2-D taps", "3-D taps"])
 def test_xla_plans_little_more_than_the_output_and_its_gradient(name):
     layer, shape = HUGE[name]
     gradient, *arguments = launches.LayerCase(layer, shape).gradient()
@@ -120,7 +113,7 @@ LONG_SUMS = {
 }
 
 
-@pytest.mark.parametrize("name", named(LONG_SUMS))
+@pytest.mark.parametrize("name", LONG_SUMS)
 def test_long_sums_round_little(name):
     function, shape = LONG_SUMS[name]
     # As in an image, most values are the same, so that their rounding errors add up.

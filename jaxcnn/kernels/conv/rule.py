@@ -22,7 +22,7 @@ _CACHE = 220_000
 _MOST_SCRATCH = 400_000
 # Tasks are sized for this many threads, whatever the machine has.
 _THREADS = 4
-_MOST_SPLITS = 32
+_ENOUGH_TASKS = 32
 
 # For one vector:
 _TO_LOAD = 12  # from an array
@@ -186,5 +186,7 @@ def _correlate_cost(stencil: Stencil, blocks: Blocks) -> tuple[float, Blocks]:
         task = ceil_div(boxes, splits) * box + _weight_cost(blocks) + reading_back
         return _shared_out(splits * columns * steps * task, splits * columns * steps)
 
-    splits = min((2**n for n in range(min(boxes, _MOST_SPLITS).bit_length())), key=cost)
+    # Each split has its own copy of the gradient, so there are only enough to share the work.
+    most = min(boxes, ceil_div(_ENOUGH_TASKS, columns * steps))
+    splits = min((2**n for n in range(most.bit_length())), key=cost)
     return cost(splits), replace(blocks, splits=splits)

@@ -36,6 +36,7 @@ from jaxcnn.kernels.stream.images import (
     Ints,
     Sizes,
 )
+from jaxcnn.kernels.stream.partials import SHORT_SUM, Total
 from jaxcnn.kernels.stream.prologue import Formula, Prologue, Settings
 
 _MOST_UNROLLED = 9
@@ -103,6 +104,20 @@ def _label(position: Sequence, size: Ints) -> Vector:
     )
 
 
+class _Largest:
+    def __init__(self, first_label: Vector) -> None:
+        self._best, self.label = Variable(vector(-math.inf)), Variable(first_label)
+
+    @property
+    def value(self) -> Vector:
+        return self._best.value
+
+    def offer(self, value: Vector, label: Vector) -> None:
+        wins = (value > self._best.value) | value.is_nan()
+        self._best.value = where(wins, value, self._best.value)
+        self.label.value = where(wins, label, self.label.value)
+
+
 @routine
 def pool(
     y: Image,
@@ -122,27 +137,23 @@ def pool(
         first = place * shape.stride[axis] - shape.low[axis]
         return maximum(0, first), minimum(input_size[axis], first + shape.size[axis])
 
-    formula = Formula(prologue, settings)
+    formula, taps = Formula(prologue, settings), math.prod(shape.size)
     for position, ranges in _pixels(box, covered):
         for channels in _channels(box.width, shape):
-            results = [Variable(vector(-math.inf if is_maximum else 0)) for _ in channels]
-            labels = [
-                Variable(_label([start for start, _ in ranges], shape.size)) for _ in channels
-            ]
+            first = _label([start for start, _ in ranges], shape.size)
+            results = [_Largest(first) if is_maximum else Total(taps > SHORT_SUM) for _ in channels]
             for place, inside in _places(ranges, list(shape.size)):
                 pixel, label = x.at(place), _label(place, shape.size)
-                for (channel, mask), result, winner in zip(channels, results, labels, strict=True):
+                for (channel, mask), result in zip(channels, results, strict=True):
                     value = formula.forward(pixel + channel, None, channel, mask)
-                    if is_maximum:
-                        wins = (value > result.value) | value.is_nan()
-                        result.value = where(wins, value, result.value)
-                        winner.value = where(wins, label, winner.value)
+                    if isinstance(result, _Largest):
+                        result.offer(value, label)
                     else:
-                        result.value += where(inside, value, 0) * (1 / math.prod(shape.size))
-            for (channel, mask), result, winner in zip(channels, results, labels, strict=True):
+                        result.add(where(inside, value, 0) * (1 / taps))
+            for (channel, mask), result in zip(channels, results, strict=True):
                 (y.at(position) + channel).store(result.value, mask)
-                if winners:
-                    (winners.at(position) + channel).store(winner.value, mask)
+                if winners and isinstance(result, _Largest):
+                    (winners.at(position) + channel).store(result.label.value, mask)
 
 
 @routine
@@ -159,16 +170,15 @@ def gradient(
     for position, ranges in _pixels(box, covering):
         label = _label(position, shape.size)
         for channels in _channels(box.width, shape):
-            totals = [Variable(vector(0)) for _ in channels]
+            totals = [Total(math.prod(most) > SHORT_SUM) for _ in channels]
             for place, inside in _places(ranges, most):
                 wanted = where(inside, label, -1)
                 for (channel, mask), total in zip(channels, totals, strict=True):
                     g = (d_y.at(place) + channel).load(mask)
                     if winners:
-                        total.value += where(
-                            (winners.at(place) + channel).load(mask).equals(wanted), g, 0
-                        )
+                        won = (winners.at(place) + channel).load(mask).equals(wanted)
+                        total.add(where(won, g, 0))
                     else:
-                        total.value += where(inside, g, 0) * (1 / math.prod(shape.size))
+                        total.add(where(inside, g, 0) * (1 / math.prod(shape.size)))
             for (channel, mask), total in zip(channels, totals, strict=True):
                 (d_x.at(position) + channel).store(total.value, mask)

@@ -4,6 +4,7 @@ Each task sums its own part, and the parts are then added in a fixed order. So t
 depend on how many threads there are, or on which took what.
 """
 
+import math
 from collections.abc import Callable, Iterator
 
 from jaxcnn.kernels.compiler import (
@@ -29,8 +30,8 @@ from jaxcnn.kernels.compiler import (
     where,
 )
 
-# Terms are added in runs of this many, and then the runs, which keeps rounding small.
-_RUN = 64
+#: A plain sum of up to this many terms rounds little enough.
+SHORT_SUM = 128
 _VALUES_IN_A_TASK = 4096
 
 
@@ -88,21 +89,42 @@ def masked_vectors(width: Index) -> Iterator[tuple[Index, Mask]]:
         yield start, first_lanes(width - start)
 
 
+class Total:
+    """A running sum. A `long` one is Kahan's: it carries what rounding drops to the next term."""
+
+    def __init__(self, long: bool = True) -> None:
+        self._sum, self._excess = Variable(vector(0)), Variable(vector(0)) if long else None
+
+    @property
+    def value(self) -> Vector:
+        return self._sum.value
+
+    def add(self, term: Vector) -> None:
+        before = self._sum.value
+        if self._excess is None:
+            self._sum.value = before + term
+            return
+        term -= self._excess.value
+        self._sum.value = before + term
+        excess = self._sum.value - before - term
+        self._excess.value = where(abs(excess) < math.inf, excess, 0)
+
+
 def sum_of(count: Index, term: Callable[[Index], Vector]) -> Vector:
-    total = Variable(vector(0))
-    for first in loop(count, step=_RUN):
-        run = Variable(vector(0))
-        for number in loop(minimum(count, first + _RUN), start=first):
-            run.value += term(number)
-        total.value += run.value
+    total = Total()
+    for first in loop(count, step=SHORT_SUM):
+        run = Total(long=False)
+        for number in loop(minimum(count, first + SHORT_SUM), start=first):
+            run.add(term(number))
+        total.add(run.value)
     return total.value
 
 
 def group_mean(size: Index, term: Callable[[Index, Mask], Vector]) -> Vector:
     """The mean of a group's terms, in every lane. A term must be zero outside its mask."""
-    total = Variable(vector(0))
+    total = Total()
     for channel, mask in masked_vectors(size):
-        total.value += term(channel, mask)
+        total.add(term(channel, mask))
     return total.value.sum() / as_vector(size)
 
 
@@ -113,10 +135,11 @@ def spread_over_group(row: Pointer, size: Index, value: Vector) -> None:
 
 @routine
 def add_up(total: Pointer, row: Pointer, parts: Index, step: Index, width: Index) -> None:
+    def total_of(column: Pointer, mask: Mask | None) -> Vector:
+        return sum_of(parts, lambda part: (column + part * step).load(mask))
+
     for channel, mask in vectors_in(width, ragged=True):
-        column = row + channel
-        found = sum_of(parts, lambda part, at=column, mask=mask: (at + part * step).load(mask))  # type: ignore[misc]
-        (total + channel).store(found, mask)
+        (total + channel).store(total_of(row + channel, mask), mask)
 
 
 @routine
