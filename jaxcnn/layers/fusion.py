@@ -51,7 +51,7 @@ class Pending(Deferred):
     steps: tuple[str, ...] = ()
     block: Block = field(default_factory=lambda: Block(Prologue()))
     operands: Mapping[str, Array] = field(default_factory=dict)
-    #: A convolution that has not run, and whose result these steps start from. `array` is its input.
+    #: A convolution that has not run, whose result these steps start from. `array` is its input.
     after: "Pending | None" = None
 
     @property

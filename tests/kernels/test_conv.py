@@ -171,6 +171,18 @@ def test_a_bad_pixel_spoils_only_the_outputs_that_see_it(conv, channels):
         np.testing.assert_allclose(np.asarray(run(spoilt))[far], clean[far], atol=1e-3)
 
 
+@pytest.mark.parametrize("value", [1e4, 1e6, 1e30])
+def test_a_pixel_with_no_gradient_over_it_leaves_the_kernels_gradient_alone(value):
+    conv = square(14, 3, 24, 20)
+    (x, w), d_y = operands(conv, 5), normal(5, 14, 14, 20)
+    d_y[3, 5:8, 5:8] = 0
+    with any_blocks(1, tiled=True):
+        gradient = jax.jit(lambda x: jax.vjp(lambda w: convolve(x, w, conv), w)[1](d_y))
+        clean = jax.device_get(gradient(x))
+    x[3, 6, 6] = value
+    assert_close(gradient(x), clean)
+
+
 def test_a_window_of_zeros_gives_exactly_zero():
     conv = square(16, 3, 32, 32)
     x, w = np.zeros((2, 16, 16, 32), np.float32), normal(*conv.kernel_shape)

@@ -167,10 +167,8 @@ class Correlate(_Direct):
         self.chances = self.product.steps
 
     def extent(self, patch: Patch) -> tuple:
-        """How many pixels of the target's gradient `add` reads: one unbroken run of the box's."""
-        # A box may be short on any axis. Zeros then fill out those inside its outermost.
-        outermost = next((axis for axis, most in enumerate(self.blocks.box) if most > 1), 3)
-        return (*patch.box.extent[: outermost + 1], *self.blocks.box[outermost + 1 :])
+        """How many pixels of the target's gradient `add` reads. Past the image, they are zeros."""
+        return self.blocks.unbroken(patch.box.extent)
 
     def add(self, patch: Patch, terms: Terms, gradient: Image, key: Index, adds: Index) -> None:
         extent = self.extent(patch)

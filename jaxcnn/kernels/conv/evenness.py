@@ -46,15 +46,15 @@ class Evenness:
         self._staged, self._size = staged, size
         self._energy = Image.dense(scratch(round_up(math.prod(size), lanes()) + lanes()), size, 1)
 
-    def add(self, samples: Size, width: Size, adds: Index, ragged: bool) -> None:
+    def add(self, samples: Size, width: Size, adds: Size, ragged: bool) -> None:
         pixels = samples * math.prod(self._size[1:])
         pitch = self._staged.steps[-1]
         _add_energy(self._energy.data, self._staged.data, pitch, pixels, width, adds, ragged=ragged)
 
     def is_spoilt(
-        self, sums: Image, box: tuple[Sizes, Size], reach: Sizes, taps: Ints
+        self, sums: Image | None, box: tuple[Sizes, Size], reach: Sizes, taps: Ints
     ) -> Condition:
-        """Check the extent and width of `box` in `sums`, which came from `reach` pixels."""
+        """Check the extent and width of `box`, under which lie `reach` pixels, and mend `sums`."""
         verdict = local(1, "int64")
         verdict.write(0)
         _check(verdict, sums, *box, self._energy, reach, taps=taps[1:])
@@ -86,7 +86,7 @@ def _add_energy(
 @routine
 def _check(
     verdict: Pointer,
-    sums: Image,
+    sums: Image | None,
     extent: Sizes,
     width: Index,
     energy: Image,
@@ -104,8 +104,9 @@ def _check(
                 windows = _window_sums(energy.moved(position), taps)
                 silent = mask & windows.equals(0) & (loudest > _AUDIBLE)
                 spoilt.value |= mask & (windows < floor) & ~silent
-                with when(silent.any()):
-                    _silence(sums.moved(position), silent, width)
+                if sums:
+                    with when(silent.any()):
+                        _silence(sums.moved(position), silent, width)
         with when(spoilt.value.any()):
             verdict.write(1)
 

@@ -12,9 +12,11 @@ import math
 from dataclasses import replace
 
 from jaxcnn.kernels.compiler import (
+    Condition,
     Index,
     Pointer,
     Size,
+    Variable,
     ceil_div,
     changed,
     index,
@@ -29,7 +31,7 @@ from jaxcnn.kernels.conv.evenness import Evenness
 from jaxcnn.kernels.conv.product import Product, Rows, list_offsets, new_table
 from jaxcnn.kernels.conv.stencil import Blocks, Patch, Stencil
 from jaxcnn.kernels.conv.weights import Terms, pack
-from jaxcnn.kernels.stream.images import Image, Sizes, box_counts, is_ragged, pitch_for
+from jaxcnn.kernels.stream.images import Image, Sizes, add_to, box_counts, is_ragged, pitch_for
 from jaxcnn.kernels.stream.lookahead import Lookahead
 from jaxcnn.kernels.stream.source import Source
 
@@ -61,6 +63,7 @@ class _Winograd:
         self.points = tuple(map(len, self.for_inputs))
         self.most_tiles = math.prod(box_counts(blocks.box, self.tile))
         self.inputs = _AtPoints(self.points, self.most_tiles, blocks.sources)
+        self.evenness = Evenness(self.staging.image, self.staging.size)
         self.pitch = pitch_for(blocks.targets)
         self.taps = Image.in_scratch((*blocks.taps[1:], blocks.sources), self.pitch, lanes())
         self._tile_table, self._channel_table = (
@@ -71,9 +74,13 @@ class _Winograd:
     def tiles(self, patch: Patch) -> tuple:
         return tuple(map(ceil_div, patch.box.extent, self.tile))
 
-    def extent(self, patch: Patch) -> tuple:
-        """The patch in whole tiles."""
+    def in_whole_tiles(self, patch: Patch) -> tuple:
         return tuple(count * size for count, size in zip(self.tiles(patch), self.tile, strict=True))
+
+    def is_spoilt(self, patch: Patch, sums: Image | None) -> Condition:
+        reach = self.blocks.reach(self.stencil, self.in_whole_tiles(patch), self.blocks.taps)
+        box = patch.box.extent, patch.box.width
+        return self.evenness.is_spoilt(sums, box, reach, self.blocks.taps)
 
     def tiles_of(self, image: Image) -> Tiles:
         return Tiles(image.every(self.tile), image.steps[1:])
@@ -82,8 +89,11 @@ class _Winograd:
         """A tile of taps for each source channel."""
         return Tiles(Image(self.taps.data, (0, 0, 0, self.pitch)), self.taps.steps[:3])
 
-    def load_inputs(self, patch: Patch, terms: Terms) -> None:
-        self.staging.load(patch, terms, self.extent(patch))
+    def load_inputs(self, patch: Patch, terms: Terms, number: Size) -> None:
+        """`number` counts the blocks of terms whose evenness is to be judged together."""
+        self.staging.load(patch, terms, self.in_whole_tiles(patch))
+        ragged = is_ragged(self.stencil.sources, self.blocks.sources)
+        self.evenness.add(patch.box.extent[0], terms.sources, number, ragged)
         tiles, staged = self.tiles(patch), self.tiles_of(self.staging.image)
         change_basis(self.inputs.tiles(tiles), staged, tiles, terms.sources, by=self.for_inputs)
 
@@ -110,7 +120,6 @@ class Gather(_Winograd):
         self.chances = math.prod(self.points) * self.product.steps
         self.filters = _AtPoints(self.points, blocks.sources, blocks.targets)
         self.outputs = _AtPoints(self.points, self.product.padded_rows, blocks.targets)
-        self.evenness = Evenness(self.staging.image, self.staging.size)
         self.fallback = direct.Gather(stencil, replace(blocks, tile=None), source, weights)
         self.sums = self.fallback.sums
 
@@ -118,9 +127,7 @@ class Gather(_Winograd):
         stencil, blocks, width = self.stencil, self.blocks, patch.box.width
         for number in loop(self.staging.count):
             terms = self.staging.terms(patch, number)
-            self.load_inputs(patch, terms)
-            ragged = is_ragged(stencil.sources, blocks.sources)
-            self.evenness.add(patch.box.extent[0], terms.sources, number, ragged)
+            self.load_inputs(patch, terms, number)
             with when(changed(patch.key * self.staging.count + number)):
                 pack(self.taps, self.weights, stencil, blocks, patch, terms)
                 channels = (1, 1, 1, terms.sources)
@@ -136,10 +143,7 @@ class Gather(_Winograd):
 
         tiles, back = self.tiles(patch), tuple(map(transposed, self.for_outputs))
         change_basis(self.tiles_of(self.sums), self.outputs.tiles(tiles), tiles, width, by=back)
-        reach = blocks.reach(stencil, self.extent(patch), blocks.taps)
-        with when(
-            self.evenness.is_spoilt(self.sums, (patch.box.extent, width), reach, blocks.taps)
-        ):
+        with when(self.is_spoilt(patch, self.sums)):
             self.fallback.compute(patch)
 
 
@@ -152,20 +156,34 @@ class Correlate(_Winograd):
         self.chances = math.prod(self.points) * self.product.steps
         self.gradients = _AtPoints(self.points, self.most_tiles, blocks.targets)
         self.sums = _AtPoints(self.points, self.product.padded_rows, blocks.targets)
+        self.fallback = direct.Correlate(stencil, replace(blocks, tile=None), source)
+        #: How many of this task's patches the direct method has taken.
+        self.spoilt = Variable(index(0))
+
+    def extent(self, patch: Patch) -> tuple:
+        return self.blocks.unbroken(self.in_whole_tiles(patch))
 
     def add(self, patch: Patch, terms: Terms, gradient: Image, key: Index, adds: Index) -> None:
         tiles, width = self.tiles(patch), patch.box.width
         change_basis(
             self.gradients.tiles(tiles), self.tiles_of(gradient), tiles, width, by=self.for_outputs
         )
-        self.load_inputs(patch, terms)
-        by_tile, by_channel = self.tables(patch, terms)
+        self.load_inputs(patch, terms, 0)
+        (tile_table, count), by_channel = self.tables(patch, terms)
+        is_spoilt = self.is_spoilt(patch, None)
+        by_tile = tile_table, is_spoilt.choose(0, count)
         for point in loop(math.prod(self.points)):
             inputs, gradients = self.inputs.at(point).data, self.gradients.at(point)
             self.product(self.sums.at(point), inputs, by_channel, by_tile, gradients, adds)
+        self.spoilt.value = (adds > 0).choose(self.spoilt.value, 0)
+        with when(is_spoilt):
+            self.fallback.add(patch, terms, gradient, key, self.spoilt.value)
+            self.spoilt.value += 1
 
     def result(self, patch: Patch, terms: Terms) -> Image:
         channels, back = (1, 1, 1, terms.sources), tuple(map(transposed, self.for_weights))
         width = patch.box.width
         change_basis(self.weight_tiles(), self.sums.tiles(channels), channels, width, by=back)
+        with when(self.spoilt.value > 0):
+            add_to(self.taps, self.fallback.result(patch, terms), terms.extent, width)
         return self.taps

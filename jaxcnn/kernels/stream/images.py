@@ -120,6 +120,13 @@ def copy(target: Image, source: Image, extent: Sizes, width: Index, *, ragged: b
 
 
 @routine
+def add_to(target: Image, source: Image, extent: Sizes, width: Index) -> None:
+    """For images in scratch memory, whose pixels are whole vectors."""
+    for (to, origin), _, _ in sweep((target, source), extent, width, ragged=False):
+        to.store(to.load() + origin.load())
+
+
+@routine
 def fill(target: Image, extent: Sizes, width: Index, *, ragged: bool, value: float = 0) -> None:
     for (to,), _, mask in sweep((target,), extent, width, ragged):
         to.store(vector(value), mask)
