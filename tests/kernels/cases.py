@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from jaxcnn.kernels import paired
 from jaxcnn.kernels.block import Block
-from jaxcnn.kernels.compiler import host, processor
+from jaxcnn.kernels.chain import Chain, join_operands
+from jaxcnn.kernels.compiler import host, kernel, processor
 from jaxcnn.kernels.conv import Convolution, rule
 from jaxcnn.kernels.masks import mask_seed
 from jaxcnn.kernels.pool import Pool
@@ -32,9 +33,15 @@ UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_
 SMOOTH = ("gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
 
 
+def on_every_thread():
+    """Let small calls use threads, as large ones would."""
+    return mock.patch.object(kernel, "_BYTES_FOR_A_THREAD", 1)
+
+
 @contextlib.contextmanager
 def described(lanes, registers):
-    with processor.targeting(dataclasses.replace(host(), lanes=lanes, registers=registers)):
+    description = dataclasses.replace(host(), lanes=lanes, registers=registers)
+    with processor.targeting(description), on_every_thread():
         yield
 
 
@@ -81,6 +88,25 @@ def convolutions(draw, ranks=(1, 2, 3), sizes=(1, 2, 3, 4, 5), unit=False):
 
 
 @st.composite
+def chains(draw, activations=SMOOTH):
+    conv = draw(convolutions(sizes=(2, 3), unit=draw(st.booleans())))
+    norm, activation = (
+        draw(st.sampled_from([None, "given"])),
+        draw(st.sampled_from([None, None, *activations])),
+    )
+    size = tuple(
+        min(n, draw(st.integers(1, 2 if conv.window.rank == 3 else 4))) for n in conv.output_size
+    )
+    if conv.transposed or draw(st.integers(0, 2)) == 0:
+        return Chain(
+            Block(Prologue(), conv), Block(Prologue(norm, skip=True, activation=activation))
+        )
+    window = Window(conv.output_size, size, size, (1,) * len(size), ((0, 0),) * len(size))
+    pool = Pool(window, "mean" if activation else draw(st.sampled_from(["max", "mean"])))
+    return Chain(Block(Prologue(), conv), Block(Prologue(norm, activation=activation), pool))
+
+
+@st.composite
 def pools(draw):
     rank = draw(st.integers(1, 3))
     size = tuple(draw(st.integers(1, 4)) for _ in range(rank))
@@ -102,7 +128,13 @@ def prologues(activations=SMOOTH, skip=False):
 
 
 def operands_for(function, shape, dtype=jnp.float32):
-    """Arrays for a `Block` or a `LayerNorm` whose input has `shape`."""
+    """Arrays for a `Block`, a `Chain` or a `LayerNorm` whose input has `shape`."""
+    if isinstance(function, Chain):
+        first, middle = function.first, function.first.output_shape(shape)
+        own = operands_for(first, shape, dtype)
+        # As initialised, so that what follows is not all in an activation's flat tails.
+        own["kernel"] /= np.sqrt(own["kernel"][..., 0].size, dtype=np.float32)
+        return join_operands(own, operands_for(function.second, middle, dtype))
     prologue = function.prologue if isinstance(function, Block) else Prologue("given")
     rows = {
         name: normal(shape[-1], seed=seed) for seed, name in enumerate(("scale", "shift", "mean"))
@@ -132,9 +164,9 @@ def _seed():
     return np.asarray(mask_seed(KEY, 0.2))
 
 
-def values_and_gradients(call, function, operands):
+def values_and_gradients(call, function, operands, names=None):
     """The results of `call(function, operands)`, and the gradients for a fixed cotangent."""
-    varied = {name: operands[name] for name in function.differentiable if name in operands}
+    varied = {name: operands[name] for name in names or function.differentiable if name in operands}
 
     def both(varied, operands):
         def forward(varied):
@@ -148,13 +180,13 @@ def values_and_gradients(call, function, operands):
     return jax.device_get(jax.jit(both, compiler_options=UNOPTIMISED)(varied, operands))
 
 
-def in_float64(function, operands):
+def in_float64(function, operands, names=None):
     wide = {
         name: array if name == "seed" else np.asarray(array, np.float64)
         for name, array in operands.items()
     }
     with jax.enable_x64():
-        return values_and_gradients(type(function).plain, function, wide)
+        return values_and_gradients(type(function).plain, function, wide, names)
 
 
 def check(function, shape, dtype=jnp.float32, **operands):

@@ -60,7 +60,11 @@ def launches_of(fn, *args):
         caught.append(Caught(launch, {n: jax.typeof(a) for n, a in operands.items()}, *used))
         return launch
 
-    with mock.patch.object(kernel, "trace", catch), mock.patch.object(machine, "register"):
+    with (
+        mock.patch.object(kernel, "trace", catch),
+        mock.patch.object(machine, "register"),
+        cases.on_every_thread(),
+    ):
         jax.jit(lambda *args: fn(*args)).lower(*args)
     return caught
 
@@ -131,6 +135,11 @@ def convolution_case(conv, batch=2, prologue=None, measures=False, **options):
     return Case(block, (batch, *conv.input_size, conv.inputs), **options)
 
 
+def chain_case(chain, dtype, blocks):
+    conv = chain.first.operation
+    return Case(chain, (2, *conv.input_size, conv.inputs), dtype, blocks)
+
+
 def pool_case(pool, channels, prologue=None, **options):
     block = Block(prologue or Prologue(), pool)
     return Case(block, (2, *pool.window.input_size, channels), **options)
@@ -153,6 +162,7 @@ EACH_KIND = [
     Case(LayerNorm("gelu"), (3, 5, 21)),
     LayerCase(jc.upsample(2, "linear"), (2, 3, 5, 21)),
     LayerCase(jc.gru(5), (3, 4, 3)),
+    LayerCase(jc.serial(jc.conv(21, 3), jc.max_pool(2)), (2, 7, 9, 3)),
 ]
 EACH_ACTIVATION = [
     Case(Block(Prologue(activation=name)), (2, 3, 21), dtype)
@@ -189,6 +199,9 @@ def random_cases(count):
         st.builds(LayerCase, upsamplings, images, dtypes)
         | st.builds(LayerCase, recurrent, sequences, dtypes),
         convolutions(cases.convolutions(), tiled=False),
+        st.builds(
+            chain_case, cases.chains(tuple(ACTIVATIONS)), dtypes, st.tuples(seeds, st.none(), flags)
+        ),
         convolutions(cases.convolutions((2, 3), (1, 2, 3, 3, 5), unit=True), tiled=True),
         st.builds(pool_case, cases.pools(), channels, prologues, dtype=dtypes),
         st.builds(Case, elementwise | layer_norms, shapes, dtypes),

@@ -1,0 +1,24 @@
+import jax
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxcnn.kernels import paired
+from jaxcnn.kernels.chain import can_follow
+from tests.helpers import assert_close
+from tests.kernels import cases
+
+pytestmark = cases.needs_kernels
+
+
+@cases.every_width
+@settings(max_examples=10)
+@given(chain=cases.chains(), seed=st.integers(0, 99), only_weights=st.booleans())
+def test_values_and_gradients(lanes, registers, chain, seed, only_weights):
+    conv, names = chain.first.operation, ("kernel", "bias") if only_weights else None
+    assert can_follow(chain.first, chain.second)
+    operands = cases.operands_for(chain, (3, *conv.input_size, conv.inputs))
+    with cases.described(lanes, registers), cases.any_blocks(seed, tiled=seed % 2 == 0):
+        alone = jax.jit(lambda operands: paired.call(chain, operands))(operands)
+        got = cases.values_and_gradients(paired.call, chain, operands, names)
+    expected = cases.in_float64(chain, operands, names)
+    assert_close((alone, got), (expected[0], expected))
