@@ -59,7 +59,7 @@ class Pending(Deferred):
         return self.block.output_shape(self.after.shape if self.after else self.array.shape)
 
     def measured(self) -> tuple["Pending", Array, Array]:
-        """This value with each channel's mean and variance. A convolution sums them as it stores."""
+        """This value and each channel's mean and variance. A convolution sums them as it stores."""
         if isinstance(self.block.operation, Convolution):
             found = paired.call(replace(self.block, measures=True), self._all_operands())
         else:

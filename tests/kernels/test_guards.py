@@ -12,7 +12,7 @@ pytestmark = needs_kernels
 @pytest.mark.parametrize("count", [1, pytest.param(25, marks=pytest.mark.thorough)])
 def test_no_kernel_strays_or_reads_stale_memory(count):
     printed = python("-W", "ignore", "-m", "tests.kernels.guarded", count)
-    assert printed.count("lanes:") == 3 * (len(launches.EACH_KIND) + 5 * count)
+    assert printed.count("lanes:") == 3 * (len(launches.EACH_KIND) + 6 * count)
     assert printed.endswith("No faults.\n")
 
 

@@ -92,7 +92,10 @@ class Staging:
     def _box(self, patch: Patch, terms: Terms, reach: tuple) -> Box:
         moves = zip(self.stencil.axes, patch.origin, terms.first_tap, strict=True)
         corner = tuple(origin + tap * axis.gap for axis, origin, tap in moves)
-        channels = patch.group * self.stencil.sources + terms.source, terms.sources
+        channels: tuple[Size, Size] = (
+            patch.group * self.stencil.sources + terms.source,
+            terms.sources,
+        )
         if self.stencil.channelwise:
             channels = patch.box.channel, patch.box.width
         return Box(corner, reach, *channels, self.blocks.spacing(self.stencil))

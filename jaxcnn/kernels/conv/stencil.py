@@ -173,7 +173,7 @@ class Blocks:
     def advance(self, stencil: Stencil, image: Image) -> int:
         """About how far it is from a box to the next, in an image with a pixel for each target."""
         axes = zip(self.box, stencil.phase_size, image.steps, strict=True)
-        return min((most * step for most, whole, step in axes if most < whole), default=0)  # type: ignore[type-var,return-value]
+        return min((most * step for most, whole, step in axes if most < whole), default=0)  # type: ignore[return-value]
 
     def unbroken(self, extent: Sizes) -> tuple:
         """A short box's extent, filled out to one unbroken run of a whole box's pixels."""

@@ -4,6 +4,7 @@ Loading a box and storing its results would otherwise wait for memory with the a
 """
 
 import math
+from typing import cast
 
 import jax.numpy as jnp
 
@@ -30,9 +31,8 @@ class Lookahead:
     def aim_at_box(
         self, image: Image, start: Pointer, extent: Ints, strides: Ints, width: int, chances: int
     ) -> None:
-        channels, steps = image.steps[-1], image.every(strides).steps
+        channels, steps = cast(int, image.steps[-1]), cast(Ints, image.every(strides).steps)
         span = 1 + sum((n - 1) * step for n, step in zip(extent, steps, strict=True)) // channels
-        assert isinstance(channels, int) and isinstance(span, int)
         # Otherwise most of what lies between the box's ends is another task's.
         if span <= 1.5 * math.prod(extent):
             self.aim(start, (1, span, width), (0, channels), chances)

@@ -147,7 +147,7 @@ class InputGradient:
         )
 
     def _finish_sums(self) -> tuple[Pointer, ...]:
-        """Write `d_scale` and `d_shift`, and give what the mean and the variance take from `d_x`."""
+        """Write `d_scale` and `d_shift`, and give what the mean and variance take from `d_x`."""
         if not self.sums:
             return ()
         source, buffers, sums = self.source, self.buffers, self.sums
