@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -57,6 +58,8 @@ def from_torch(
     slots = find_slots(model, x)
     if "inception3a.branch1.conv" in found:
         found = _torchvision_googlenet(model, found, len(slots))
+    if {"features.1.block.0.0", "classifier.3"} <= found.keys():
+        _require_torchvision_epsilon(slots)
 
     @functools.cache
     def fits(module: str, index: int) -> bool:
@@ -66,6 +69,8 @@ def from_torch(
             return False
 
     paths = [slot.path for slot in slots]
+    if modules is None:
+        modules = _namesakes(list(found), paths)
     if modules is None:
         modules = running_order(list(found), paths, fits, in_order=keeps_its_order(state_dict))
     if sorted(modules) != sorted(found):
@@ -97,11 +102,28 @@ def _as_layers(found: dict[str, Tensors]) -> dict[str, Tensors]:
         for name, tensor in tensors.items():
             key = f"{module}.{name}"
             for theirs, ours in _RENAMED.items():
-                if key.endswith(f".{theirs}") or key == theirs:
+                if key.endswith(f".{theirs}"):
                     key = key.removesuffix(theirs) + ours
             owner, _, name = key.lstrip(".").rpartition(".")
             layers.setdefault(owner, {})[name] = tensor
     return layers
+
+
+def _namesakes(modules: list[str], paths: list[str]) -> list[str] | None:
+    """Each path's module, as `blocks.0.conv` is that of `blocks_0/conv`, if all have one."""
+    by_name = {re.sub("[._]", "/", module): module for module in modules}
+    names = [path.replace("_", "/") for path in paths]
+    are_paired = len(modules) == len(paths) and sorted(names) == sorted(by_name)
+    return [by_name[name] for name in names] if are_paired else None
+
+
+def _require_torchvision_epsilon(slots: list[Slot]) -> None:
+    epsilons = [slot.op.epsilon for slot in slots if isinstance(slot.op, ops.BatchNorm)]
+    if not np.allclose(np.array(epsilons), 1e-3):
+        raise ValueError(
+            "torchvision's MobileNetV3 has a batch-norm epsilon of 1e-3, which a state dict does "
+            "not hold. Use jc.models.mobilenet_v3_small(epsilon=1e-3), or mobilenet_v3_large."
+        )
 
 
 def _torchvision_googlenet(
