@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -57,3 +58,10 @@ def test_a_half_precision_sequence_is_carried_in_float32():
     assert_close(results, expected[0], 2e-5)
     assert gradients["x"].dtype == jnp.bfloat16
     assert_close(gradients, expected[1], float(jnp.finfo(jnp.bfloat16).eps))
+
+
+def test_the_plain_form_saves_what_the_kernels_save():
+    recurrence = Recurrence(CELLS["lstm"], 21, reverse=True)
+    operands = recurrence_operands(recurrence, (3, 4, 3), ["bias", "recurrent_bias"])
+    saved = jax.jit(lambda operands: recurrence.forward(operands, saving=True))(operands)
+    assert_close(jax.jit(recurrence.plain_saved)(operands), saved, 2e-5)

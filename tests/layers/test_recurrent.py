@@ -55,3 +55,12 @@ def test_two_halves_equal_the_whole(kind):
 
 def test_it_can_follow_a_convolution():
     assert run(jc.serial(jc.conv(5, (3,), stride=2), jc.gru(4)), normal(2, 8, 3)).shape == (2, 4, 4)
+
+
+@pytest.mark.parametrize("activation", [jax.nn.relu, jax.nn.soft_sign])
+def test_an_rnn_applies_the_activation_that_it_is_given(activation):
+    layer, x = jc.rnn(4, activation=activation, use_bias=False, last=True), normal(2, 2, 3)
+    params = layer.init(KEY, x)[0]
+    first, second = (x @ params["kernel"]).swapaxes(0, 1)
+    expected = activation(second + activation(first) @ params["recurrent_kernel"])
+    assert_close(run(layer, x, **params), expected)
