@@ -4,6 +4,7 @@ It may fail on a tracer, by using it as a shape or in a branch. It may also quie
 else, by asking for its type. Only trials for which it does neither can share a program.
 """
 
+import functools
 import numbers
 from typing import Any
 
@@ -18,6 +19,7 @@ from jaxcnn.training import compiled, probes
 from jaxcnn.training.batches import Batch
 from jaxcnn.training.identity import model_settings, setting_text
 from jaxcnn.training.step import Trainer
+from jaxcnn.training.traces import with_numbers_as_arguments
 from jaxcnn.training.trial import Traced, Trial
 
 # A traced setting has been rounded to float32, and `1 - decay` magnifies that.
@@ -43,7 +45,7 @@ def first_untraceable(
 
 
 class _Comparison:
-    """Probes the traced trainer by one program, and each trial's own operation by operation."""
+    """Probes the traced trainer by one program, and compiles nothing more for each trial's own."""
 
     def __init__(self, build: Build, trials: list[Trial], names: list[str], batch: Batch) -> None:
         self.build, self.names, self.settings = build, names, without_seed(trials[0].run.config)
@@ -66,7 +68,7 @@ class _Comparison:
             return False
         if trial not in self.probed:
             return True
-        own = {part: self._response(trial.trainer, part, self.inputs) for part in self.parts}
+        own = {part: self._own_response(trial.trainer, part) for part in self.parts}
         return probes.sketches_agree(probes.sketch(own), probes.sketch(traced), _TOLERANCE)
 
     def _probe_traced(self, settings: Traced, inputs: dict[str, PyTree]) -> PyTree:
@@ -82,6 +84,14 @@ class _Comparison:
         if "model" in self.parts and all(own.model.fingerprint for own in self.trainers):
             self.parts.remove("model")
         return traced_numbers, {part: self._response(traced, part, inputs) for part in self.parts}
+
+    def _own_response(self, trainer: Trainer, part: str) -> PyTree:
+        respond = functools.partial(self._response, trainer, part, self.inputs)
+        if part != "optimizer":
+            return respond()
+        # Its hundred or so operations would each be compiled, where one program serves all trials.
+        program, values = with_numbers_as_arguments(respond)
+        return compiled.jit(program)(values)
 
     def _response(self, trainer: Trainer, part: str, inputs: dict[str, PyTree]) -> PyTree:
         if part == "model":

@@ -11,6 +11,7 @@ from jax.extend.core import (
     Jaxpr,
     JaxprEqn,
     Literal,
+    Var,
     jaxpr_as_fun,
     primitives,
     subjaxprs,
@@ -124,3 +125,28 @@ def _array_key(array: Any) -> Hashable:
 
 def _unlike_any() -> Hashable:
     return object()
+
+
+def with_numbers_as_arguments(fn: Callable[[], Any]) -> tuple[Callable[[list], Any], list]:
+    """`fn` as a function of the numbers and arrays that it holds, with those.
+
+    Functions that differ only in their values then have one trace, and so share a program.
+    """
+    closed, shapes = jax.make_jaxpr(fn, return_shape=True)()
+    variables, values = list(closed.jaxpr.constvars), list(closed.consts)
+
+    def as_variable(atom: Any) -> Var:
+        if not isinstance(atom, Literal):
+            return atom
+        variables.append(Var(atom.aval))
+        values.append(atom.val)
+        return variables[-1]
+
+    equations = [eqn.replace(invars=list(map(as_variable, eqn.invars))) for eqn in closed.eqns]
+    jaxpr = closed.jaxpr.replace(constvars=[], invars=variables, eqns=equations)
+
+    def evaluate(values: list) -> Any:
+        results = jax.core.eval_jaxpr(jaxpr, [], *values)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return evaluate, values

@@ -11,6 +11,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxcnn.training import compiled
+from jaxcnn.training.traces import with_numbers_as_arguments
 from tests.compiles import counting_compiles
 
 X = np.float32([1, 2, 3, 4])
@@ -211,3 +212,14 @@ def test_threads_share_the_cache(monkeypatch):
     factors = [1, 2, 3] * 8
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda n: once(lambda x: x[0] * n).item(), factors)) == factors
+
+
+def test_functions_that_differ_only_in_numbers_share_a_program():
+    def run(gain, row):
+        program, values = with_numbers_as_arguments(lambda: {"y": jnp.exp(jnp.add(row, 2)) * gain})
+        return compiled.jit(program)(values)["y"].tolist()
+
+    assert run(3.0, np.float32([-2, -2])) == [3, 3]
+    with counting_compiles() as compiles:
+        assert run(5.0, np.float32([-2, -np.inf])) == [5, 0]
+    assert not compiles
