@@ -251,6 +251,28 @@ def test_bfloat16_stays_near_float32(seed):
     assert_close(results(*arguments, jnp.bfloat16), results(*arguments, fuse=False), 2**-4)
 
 
+def test_any_two_neighbours_keep_their_order():
+    layers = (
+        *(
+            jc.batch_norm(),
+            jc.group_norm(2),
+            jc.layer_norm(),
+            jc.relu(),
+            jc.gelu(),
+            jc.dropout(0.3),
+        ),
+        *(jc.conv(4, (2,)), jc.max_pool((2,), stride=1, padding="same")),
+        jc.residual(jc.avg_pool((1,))),
+    )
+    x = normal(2, 5, 4)
+    for pair in itertools.product(layers, repeat=2):
+        model = jc.serial(*pair)
+        weights = weights_for(model, x.shape)
+        for mode in (jc.train_mode(KEY), jc.eval_mode()):
+            got, expected = (one.apply(*weights, x, mode) for one in (model, unfused(model)))
+            assert_close(got, expected)
+
+
 @needs_kernels
 def test_these_models_do_fuse():
     def count(model, shape):
