@@ -1,6 +1,7 @@
 """Plant plausible bugs one at a time, and check that a test fails for each.
 
-Run `python -m tests.mutants` from the repository's root. It works on a copy.
+Run `python -m tests.mutants` from the repository's root. It works on a copy. Arguments such as
+`kernels/conv` keep only the bugs in files whose paths start with them.
 """
 
 import shutil
@@ -9,79 +10,385 @@ import sys
 import tempfile
 from pathlib import Path
 
-CONV, POOL, NORM = (f"kernels/test_{name}.py" for name in ("conv", "pool", "norm"))
-CASES, FIT, FEEDS = "layers/test_cases.py", "training/test_fit.py", "training/test_batches.py"
-
 #: The file, the right code, the wrong code, and the tests that should notice.
 MUTANTS = [
-    ("kernels/conv/cpu.py", "jnp.flip(b, axes)", "b", f"{CONV} -k do_not_divide"),
-    ("kernels/conv/cpu.py", "-1).sum(-1)", "-1).mean(-1)", f"{CONV} -k groups or do_not_divide"),
-    ("kernels/conv/chunks.py", "if batch % size:", "if False:", f"{CONV} -k chunked"),
-    ("kernels/conv/rule.py", "sorted(pair) == [0, k - 1]", "False", f"{CONV} -k future"),
-    ("kernels/conv/folding.py", "window.dilation[-1] - 1)", "0)", f"{CONV} -k folding"),
     (
-        "kernels/conv/winograd.py",
-        "np.eye(coefficients)[-1]",
-        "np.eye(coefficients)[0]",
-        f"{CONV} -k winograd",
+        "analysis/attribution.py",
+        "jnp.where(are_logits, 0, 0.5)",
+        "0",
+        "analysis/test_inside.py -k pooled",
     ),
-    ("kernels/pool.py", "view > best", "view >= best", POOL),
-    ("kernels/pool.py", "reversed(range(window.rank))", "range(window.rank)", POOL),
+    (
+        "analysis/receptive.py",
+        "spans, map(Fraction, lengths, cells))\n    return UNKNOWN",
+        "spans, map(Fraction, lengths, cells))\n    return field",
+        "analysis/test_summary.py -k blank",
+    ),
+    (
+        "core/combinators.py",
+        "arrays = tuple(map(widen, arrays))",
+        "pass",
+        "layers/test_precision.py -k gate",
+    ),
+    (
+        "core/fingerprint.py",
+        "if type(value) is tuple:",
+        "if type(value) in (tuple, list):",
+        "core/test_ops.py -k could_change",
+    ),
+    ("core/layer.py", " or copy.apply is not original.apply", "", "core/test_ops.py -k inherits"),
+    (
+        "core/matching.py",
+        "lambda path, leaf: leaf.without_weights or leaf",
+        "lambda path, leaf: leaf",
+        "core/test_with_weights.py -k fresh",
+    ),
+    (
+        "core/wrappers.py",
+        "jax.checkpoint(afresh(inner.apply))",
+        "jax.checkpoint(inner.apply)",
+        "core/test_combinators.py -k reads_now",
+    ),
+    (
+        "data/classes.py",
+        "if not _is_unlabelled(names)]",
+        "if names & set(own)]",
+        "data/test_classes.py -k one_class",
+    ),
+    ("data/depth.py", "_tag(image, _BITS_PER_SAMPLE) or 16", "16", "data/test_images.py -k viewer"),
+    (
+        "data/depth.py",
+        "(first, second) if big_endian else (second, first)",
+        "(first, second)",
+        "data/test_images.py -k 16_bits",
+    ),
+    (
+        "data/splitting.py",
+        "<= _MOST_RARE_CLASSES",
+        "<= 10**9",
+        "data/test_splitting.py -k unbiased",
+    ),
+    (
+        "data/splitting.py",
+        "return Rows(array, indices)",
+        "return array[indices]",
+        "data/test_splitting.py -k disk",
+    ),
+    ("data/viewing.py", '5: "TRANSPOSE"', '5: "TRANSVERSE"', "data/test_images.py -k orientation"),
+    (
+        "io/files.py",
+        "[name, array.dtype.name, array.shape]",
+        "[name]",
+        "io/test_files.py -k dtypes_and_shapes",
+    ),
+    (
+        "io/state_dict.py",
+        "(is_pytorchs or not are_sorted)",
+        "True",
+        "models/test_state_dict.py -k without_biases",
+    ),
+    (
+        "io/state_dict.py",
+        "== at_shortcut]",
+        "!= at_shortcut]",
+        "models/test_state_dict.py -k bottleneck",
+    ),
+    ("kernels/activations.py", "(x > 0) & (x < 6)", "x > 0", "kernels/test_norm.py -k whole_line"),
+    (
+        "kernels/block.py",
+        ' or self.prologue.norm == "batch")',
+        ")",
+        "layers/test_transformations.py -k batch_norm",
+    ),
+    (
+        "kernels/compiler/control.py",
+        "first_lanes(width - whole)",
+        "first_lanes(width - whole + 1)",
+        "kernels/test_guards.py -k strays",
+    ),
+    (
+        "kernels/compiler/frame.py",
+        "c_void_p * 8",
+        "c_void_p * 9",
+        "kernels/test_portability.py -k header",
+    ),
+    (
+        "kernels/compiler/runtime.py",
+        ".add_atomically(1) < _CLOSED",
+        ".add_atomically(1) < 2 * _CLOSED",
+        "kernels/test_guards.py -k late",
+    ),
+    (
+        "kernels/compiler/runtime.py",
+        "total.value % own_length",
+        "total.value % length",
+        "kernels/test_guards.py -k strays",
+    ),
+    (
+        "kernels/conv/evenness.py",
+        "_MOST_CONTRAST = 2.0**13",
+        "_MOST_CONTRAST = 2.0**60",
+        "kernels/test_conv.py -k bad_pixel",
+    ),
+    (
+        "kernels/conv/product.py",
+        "for spare in range(MOST_ROWS)",
+        "for spare in range(0)",
+        "kernels/test_guards.py -k strays",
+    ),
+    ("kernels/conv/stencil.py", "exact = causal or ", "exact = ", "kernels/test_conv.py -k future"),
+    ("kernels/conv/xla.py", "-1).swapaxes(-1, -3)", "-1)", "kernels/test_conv.py -k plain_forms"),
     (
         "kernels/masks.py",
         "_avalanche(_avalanche(position + first) ^ second)",
         "_avalanche(position)",
         "kernels/test_masks.py",
     ),
-    ("kernels/norm.py", " - drift * drift", "", f"{NORM} -k second"),
-    ("kernels/norm.py", "bias - drift * gain", "bias", NORM),
-    ("kernels/gelu.py", "0.5 - 0.5 *", "0.5 + 0.5 *", f"{CASES} -k gelu"),
+    (
+        "kernels/paired.py",
+        'set(cotangents) == {"y"} and',
+        '"y" in cotangents and',
+        "layers/test_fusion.py -k grad_of_state",
+    ),
+    (
+        "kernels/platform.py",
+        "if module.lowering_parameters.for_export:",
+        "if False:",
+        "kernels/test_processes.py -k exported",
+    ),
+    (
+        "kernels/platform.py",
+        "devices.num_devices == 1",
+        "True",
+        "kernels/test_processes.py -k automatic_sharding",
+    ),
+    (
+        "kernels/pool.py",
+        "(value > result.value) | value.is_nan()",
+        "value > result.value",
+        "kernels/test_pool.py -k keeps_nan",
+    ),
+    (
+        "kernels/stream/partials.py",
+        "gap * (offsets + moved)",
+        "gap * moved",
+        "kernels/test_norm.py -k batch_and_group",
+    ),
+    (
+        "kernels/stream/source.py",
+        "for axis in range(1, 4):",
+        "for axis in range(2, 4):",
+        "kernels/test_conv.py -k direct_method",
+    ),
+    (
+        "layers/base.py",
+        "return fn(widen(x)).astype(x.dtype) if",
+        "return fn(x) if",
+        "layers/test_precision.py -k prelu",
+    ),
+    (
+        "layers/dropout.py",
+        "widen(finish(x)) * boost",
+        "widen(finish(x))",
+        "layers/test_cases.py -k coarse_dropout",
+    ),
+    (
+        "layers/fusion.py",
+        '"sum": {"activation", "dropout"}',
+        '"sum": {"activation", "dropout", "batch_norm"}',
+        "layers/test_fusion.py -k neighbours",
+    ),
+    (
+        "layers/fusion.py",
+        ' and self.block.prologue.activation == "relu"',
+        "",
+        "layers/test_fusion.py -k neighbours",
+    ),
     (
         "layers/norm.py",
         "var + var / (jnp.asarray(count, var.dtype) - 1)",
         "var",
-        f"{CASES} -k batch_norm",
+        "layers/test_cases.py -k batch_norm",
     ),
     (
         "layers/norm.py",
         "decay * old + (1 - decay) *",
         "(1 - decay) * old + decay *",
-        f"{CASES} -k batch_norm",
+        "layers/test_cases.py -k batch_norm",
     ),
-    ("layers/dropout.py", "widen(x) * gain", "widen(x)", f"{CASES} -k dropout"),
-    ("training/step.py", "fold(as_key(key), carry.step)", "as_key(key)", f"{FIT} -k shuffle"),
-    ("training/step.py", "(carry.step + 1).astype", "(carry.step + 9).astype", f"{FIT} -k ema"),
-    ("training/batches.py", "[*seed, epoch]", "seed", f"{FIT} -k shuffle"),
-    ("training/loop.py", "1, self.sizes)", "1)", f"{FEEDS} -k short"),
-    ("inference.py", "(slice(real),)", "(slice(None),)", f"{FIT} -k every_sample"),
+    (
+        "layers/padding.py",
+        'if mode == "zeros" else',
+        "if mode else",
+        "layers/test_precision.py -k replicate",
+    ),
+    (
+        "sweeps/ranking.py",
+        "return failures, stage, means",
+        "return stage, means",
+        "sweeps/test_ranking.py -k diverged",
+    ),
+    (
+        "sweeps/tracing.py",
+        "if trial not in self.probed:",
+        "if trial in self.probed:",
+        "sweeps/test_tracing.py -k decay",
+    ),
+    (
+        "training/arrays.py",
+        "np.int32 if fits else np.float32",
+        "np.int32",
+        "training/test_arrays.py -k integers_keep",
+    ),
+    (
+        "training/augment.py",
+        "outside[..., None]) if fills else maps",
+        "outside[..., None]) if False else maps",
+        "training/test_augment.py -k any_encoding",
+    ),
+    ("training/batches.py", "[*seed, epoch]", "seed", "training/test_fit.py -k shuffle"),
+    (
+        "training/checkpoint.py",
+        "patience < header.patience",
+        "patience > header.patience",
+        "training/test_checkpoint.py -k patience",
+    ),
+    (
+        "training/checkpoint.py",
+        'seed = settings.pop("seed", 0)',
+        "seed = 0",
+        "sweeps/test_resume.py -k finished",
+    ),
+    (
+        "training/compiled.py",
+        "if has_constants(traced.jaxpr):",
+        "if False:",
+        "training/test_compiled.py -k changed_in_place",
+    ),
+    (
+        "training/compiled.py",
+        "_entries.move_to_end(key)",
+        "pass",
+        "training/test_compiled.py -k longest_ago",
+    ),
+    (
+        "training/compiled.py",
+        "tuple(jax.config.values.items())",
+        "()",
+        "training/test_compiled.py -k settings_of_jax",
+    ),
+    (
+        "training/epoch.py",
+        "self.batch_sizes += [batch_size] * steps",
+        "self.batch_sizes += [1] * steps",
+        "training/test_batches.py -k short",
+    ),
+    (
+        "training/epoch_batches.py",
+        "np.roll(order, -steps, axis=1)",
+        "order",
+        "training/test_fit.py -k steps_per_epoch",
+    ),
+    (
+        "training/loaders.py",
+        "dataset.repeat(epoch + 1)[epoch * size :]",
+        "dataset",
+        "training/test_batches.py -k anew",
+    ),
+    (
+        "training/loop.py",
+        "save(stopped_by_callback=True)",
+        "save()",
+        "training/test_checkpoint.py -k callbacks_stop",
+    ),
+    (
+        "training/losses.py",
+        "counts = (rows * of_class).sum(-1)",
+        "counts = kept",
+        "training/test_losses.py -k exact_over",
+    ),
+    (
+        "training/objective.py",
+        "kept = ~marked",
+        "pass",
+        "training/test_ignored.py -k count_for_nothing",
+    ),
+    (
+        "training/optimizers.py",
+        "state.steps_since_sync == 0, param",
+        "state.steps_since_sync >= 0, param",
+        "training/test_optimizers.py -k perturbed",
+    ),
+    (
+        "training/probes.py",
+        "number.astype(leaf.dtype) if is_counter else leaf",
+        "leaf",
+        "training/test_identity.py -k boundary",
+    ),
+    (
+        "training/programs.py",
+        " & stayed_finite(_sums(start), _sums(end))",
+        "",
+        "training/test_divergence.py -k overflows",
+    ),
+    (
+        "training/scoring.py",
+        "if objective.is_built_in:",
+        "if True:",
+        "training/test_losses.py -k padding",
+    ),
+    ("training/scoring.py", "leaf[:real]", "leaf", "training/test_batches.py -k list_of_batches"),
+    (
+        "training/statistics.py",
+        "jnp.minimum(1, 1 - shares[i] + _MARGIN)",
+        "1",
+        "training/test_optimizers.py -k statistics",
+    ),
+    (
+        "training/step.py",
+        "fold(as_key(key), carry.step)",
+        "as_key(key)",
+        "training/test_fit.py -k shuffle",
+    ),
+    (
+        "training/step.py",
+        "decay ** after.step.astype",
+        "decay ** (after.step + 8).astype",
+        "training/test_optimizers.py -k ema",
+    ),
+    (
+        "training/traces.py",
+        "tuple(map(_array_key, value.consts))",
+        "()",
+        "training/test_compiled.py -k todays_values",
+    ),
 ]
 
 
-def main():
-    survivors = []
+def is_caught(selection, folder):
+    command = [sys.executable, "-B", "-m", "pytest", "-x", *f"tests/{selection}".split(" ", 2)]
+    status = subprocess.run(command, cwd=folder, capture_output=True).returncode
+    # A bug in a kernel may end the process with a signal.
+    return status == 1 or status < 0
+
+
+def main(*prefixes):
+    survivors = 0
     with tempfile.TemporaryDirectory() as folder:
-        copy = shutil.copytree(
-            ".", Path(folder, "copy"), ignore=shutil.ignore_patterns(".*", "out")
-        )
+        copy = Path(folder, "copy")
+        shutil.copytree(".", copy, ignore=shutil.ignore_patterns(".*", "out"))
         for file, right, wrong, selection in MUTANTS:
+            if not file.startswith(prefixes or ""):
+                continue
             path = copy / "jaxcnn" / file
             source = path.read_text("utf-8")
-            assert right in source, f"{file} no longer has {right!r}"
             path.write_text(source.replace(right, wrong), "utf-8")
-            command = [
-                sys.executable,
-                "-B",
-                "-m",
-                "pytest",
-                "-x",
-                *f"tests/{selection}".split(" ", 2),
-            ]
-            caught = subprocess.run(command, cwd=copy, capture_output=True).returncode == 1
+            caught = is_caught(selection, copy)
             path.write_text(source, "utf-8")
             print("caught  " if caught else "SURVIVED", file, right, flush=True)
-            survivors += [] if caught else [file]
-    sys.exit(bool(survivors))
+            survivors += not caught
+    sys.exit(survivors > 0)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
