@@ -148,7 +148,7 @@ MUTANTS = [
         "kernels/paired.py",
         'set(cotangents) == {"y"} and',
         '"y" in cotangents and',
-        "layers/test_fusion.py -k grad_of_state",
+        "layers/test_fusion.py -k moments",
     ),
     (
         "kernels/platform.py",

@@ -252,19 +252,10 @@ def test_bfloat16_stays_near_float32(seed):
 
 
 def test_any_two_neighbours_keep_their_order():
-    layers = (
-        *(
-            jc.batch_norm(),
-            jc.group_norm(2),
-            jc.layer_norm(),
-            jc.relu(),
-            jc.gelu(),
-            jc.dropout(0.3),
-        ),
-        *(jc.conv(4, (2,)), jc.max_pool((2,), stride=1, padding="same")),
-        jc.residual(jc.avg_pool((1,))),
-    )
-    x = normal(2, 5, 4)
+    layers = [jc.batch_norm(), jc.group_norm(2), jc.layer_norm(), jc.relu(), jc.gelu()]
+    layers += [jc.dropout(0.3), jc.conv(4, (2,)), jc.max_pool((2,), stride=1, padding="same")]
+    layers += [jc.residual(jc.avg_pool((1,)))]
+    x = jnp.asarray(normal(2, 5, 4))
     for pair in itertools.product(layers, repeat=2):
         model = jc.serial(*pair)
         weights = weights_for(model, x.shape)
@@ -281,6 +272,19 @@ def test_these_models_do_fuse():
 
     builds = [RandomModel(seed) for seed in range(5)]
     assert all(count(b(), b.shape) < count(unfused(b()), b.shape) for b in builds)
+
+
+def test_gradients_pass_through_the_moments_that_a_convolution_sums():
+    model, x = jc.serial(jc.conv(3, 3), jc.batch_norm(0.5)), normal(2, 5, 5, 2)
+
+    def gradients(model):
+        def apply(params, state, x, value):
+            return model.apply(params, state, x, jc.train_mode())
+
+        arguments = *weights_for(model, x.shape), x
+        return quickly(lambda *given: grad_of_state_and_settings(apply, *given), *arguments)
+
+    assert_close(gradients(model), gradients(unfused(model)))
 
 
 def test_a_linear_run_has_a_transpose():
