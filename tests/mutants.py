@@ -163,9 +163,9 @@ MUTANTS = [
         "kernels/test_processes.py -k automatic_sharding",
     ),
     (
-        "kernels/pool.py",
-        "(value > result.value) | value.is_nan()",
-        "value > result.value",
+        "kernels/pool/sliding.py",
+        "(value > self._best.value) | value.is_nan()",
+        "value > self._best.value",
         "kernels/test_pool.py -k keeps_nan",
     ),
     (
@@ -327,8 +327,8 @@ MUTANTS = [
     ),
     (
         "training/programs.py",
-        " & stayed_finite(_sums(start), _sums(end))",
-        "",
+        "stayed_finite(float_vectors(_sums(start)), float_vectors(_sums(end)))",
+        "True",
         "training/test_divergence.py -k overflows",
     ),
     (

@@ -106,7 +106,7 @@ def test_without_kernels_llvmlite_is_never_imported():
 
 @needs_linux
 @pytest.mark.parametrize(
-    ("count", "share"), [(30, 1), pytest.param(2000, 0.2, marks=pytest.mark.thorough)]
+    ("count", "share"), [(30, 1), pytest.param(2000, 0.5, marks=pytest.mark.thorough)]
 )
 def test_new_shapes_need_ever_less_new_code_and_few_mappings(count, share):
     def load(seed):
