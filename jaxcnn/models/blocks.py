@@ -34,11 +34,9 @@ def conv_norm_relu(features: int, size: int, stride: int = 1, **settings: Any) -
     return [*conv_norm(features, size, stride, **settings), relu()]
 
 
-def conv_unit(
-    features: int, size: int, activation: Layer | None, *, stride: int = 1, groups: int = 1
-) -> Layer:
+def conv_unit(features: int, size: int, activation: Layer | None, **settings: Any) -> Layer:
     """`conv_norm` and an activation as one layer, with the parts `conv`, `norm` and `act`."""
-    convolution, norm = conv_norm(features, size, stride, groups=groups)
+    convolution, norm = conv_norm(features, size, **settings)
     if activation is None:
         return serial(conv=convolution, norm=norm)
     return serial(conv=convolution, norm=norm, act=activation)

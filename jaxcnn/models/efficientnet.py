@@ -50,7 +50,7 @@ def efficientnet(
     )
     body = serial(
         stem=conv_unit(stem, 3, silu(), stride=2),
-        **inverted_residual_stages(stages, stem, width, path_rate),
+        **inverted_residual_stages(stages, stem, width, path_rate=path_rate),
         neck=neck,
     )
     return classifier(body, classes)

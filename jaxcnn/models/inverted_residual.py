@@ -1,5 +1,6 @@
 """The block of MobileNet and EfficientNet: expand, filter each channel, gate, and project."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -39,37 +40,41 @@ def scale_channels(channels: int, width: float) -> int:
 
 
 def inverted_residual_stages(
-    stages: Sequence[Stage], inputs: int, width: float, path_rate: ArrayLike | None = None
+    stages: Sequence[Stage],
+    inputs: int,
+    width: float,
+    *,
+    path_rate: ArrayLike | None = None,
+    epsilon: float = 1e-5,
 ) -> dict[str, Layer]:
     """`stage_1` and so on, for `inputs` channels, with their features multiplied by `width`.
 
     Stochastic depth rises from block to block, towards `path_rate`.
     """
-    total, counter, built = sum(len(stage.expansions) for stage in stages), itertools.count(), []
+    unit = functools.partial(conv_unit, epsilon=epsilon)
+    total, numbers = sum(len(stage.expansions) for stage in stages), itertools.count()
+
+    def block(stage: Stage, inputs: int, expansion: float, features: int, stride: int) -> Layer:
+        inner, depth, parts = round_channels(inputs * expansion), next(numbers) / total, {}
+        if expansion != 1:
+            parts["expand"] = unit(inner, 1, stage.activation)
+        parts["depthwise"] = unit(
+            inner, stage.kernel_size, stage.activation, stride=stride, groups=inner
+        )
+        if stage.gate:
+            parts["gate"] = stage.gate(inputs, inner)
+        parts["project"] = unit(features, 1, None)
+        if stride > 1 or features != inputs:
+            return serial(**parts)
+        if path_rate is not None:
+            parts["drop"] = drop_path(path_rate * depth)
+        return residual(serial(**parts))
+
+    built = []
     for stage in stages:
         features, stride, blocks = scale_channels(stage.features, width), stage.stride, []
         for expansion in stage.expansions:
-            rate = None if path_rate is None else path_rate * (next(counter) / total)
-            blocks.append(_block(stage, inputs, expansion, features, stride, rate))
+            blocks.append(block(stage, inputs, expansion, features, stride))
             inputs, stride = features, 1
         built.append(serial(**numbered("block", blocks)))
     return numbered("stage", built)
-
-
-def _block(
-    stage: Stage, inputs: int, expansion: float, features: int, stride: int, rate: ArrayLike | None
-) -> Layer:
-    inner, parts = round_channels(inputs * expansion), {}
-    if expansion != 1:
-        parts["expand"] = conv_unit(inner, 1, stage.activation)
-    parts["depthwise"] = conv_unit(
-        inner, stage.kernel_size, stage.activation, stride=stride, groups=inner
-    )
-    if stage.gate:
-        parts["gate"] = stage.gate(inputs, inner)
-    parts["project"] = conv_unit(features, 1, None)
-    if stride > 1 or features != inputs:
-        return serial(**parts)
-    if rate is not None:
-        parts["drop"] = drop_path(rate)
-    return residual(serial(**parts))

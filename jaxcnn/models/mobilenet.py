@@ -45,8 +45,13 @@ def mobilenet_v2(classes: int = 1000, *, width: float = 1.0, rate: ArrayLike = 0
     return classifier(body, classes)
 
 
-def mobilenet_v3_small(classes: int = 1000, *, width: float = 1.0, rate: ArrayLike = 0.2) -> Layer:
-    """MobileNetV3-Small, with 2.5 million parameters. `width` multiplies its channels."""
+def mobilenet_v3_small(
+    classes: int = 1000, *, width: float = 1.0, rate: ArrayLike = 0.2, epsilon: float = 1e-5
+) -> Layer:
+    """MobileNetV3-Small, with 2.5 million parameters. `width` multiplies its channels.
+
+    The batch norms' `epsilon` is 1e-5 in timm, and 1e-3 in torchvision.
+    """
     stages = [
         Stage(16, 3, 2, [1], relu(), _gate),
         Stage(24, 3, 2, [4.5, 3.67], relu()),
@@ -54,11 +59,16 @@ def mobilenet_v3_small(classes: int = 1000, *, width: float = 1.0, rate: ArrayLi
         Stage(48, 5, 1, [3, 3], hard_silu(), _gate),
         Stage(96, 5, 2, [6, 6, 6], hard_silu(), _gate),
     ]
-    return classifier(_v3_body(stages, width, hidden=1024, rate=rate), classes)
+    return classifier(_v3_body(stages, width, hidden=1024, rate=rate, epsilon=epsilon), classes)
 
 
-def mobilenet_v3_large(classes: int = 1000, *, width: float = 1.0, rate: ArrayLike = 0.2) -> Layer:
-    """MobileNetV3-Large, with 5.5 million parameters. `width` multiplies its channels."""
+def mobilenet_v3_large(
+    classes: int = 1000, *, width: float = 1.0, rate: ArrayLike = 0.2, epsilon: float = 1e-5
+) -> Layer:
+    """MobileNetV3-Large, with 5.5 million parameters. `width` multiplies its channels.
+
+    The batch norms' `epsilon` is 1e-5 in timm, and 1e-3 in torchvision.
+    """
     stages = [
         Stage(16, 3, 1, [1], relu()),
         Stage(24, 3, 2, [4, 3], relu()),
@@ -67,20 +77,24 @@ def mobilenet_v3_large(classes: int = 1000, *, width: float = 1.0, rate: ArrayLi
         Stage(112, 3, 1, [6, 6], hard_silu(), _gate),
         Stage(160, 5, 2, [6, 6, 6], hard_silu(), _gate),
     ]
-    return classifier(_v3_body(stages, width, hidden=1280, rate=rate), classes)
+    return classifier(_v3_body(stages, width, hidden=1280, rate=rate, epsilon=epsilon), classes)
 
 
-def _v3_body(stages: Sequence[Stage], width: float, hidden: int, rate: ArrayLike) -> Layer:
+def _v3_body(
+    stages: Sequence[Stage], width: float, hidden: int, rate: ArrayLike, epsilon: float
+) -> Layer:
     stem = max(16, scale_channels(16, width))
     neck = serial(
-        expand=conv_unit(scale_channels(6 * stages[-1].features, width), 1, hard_silu()),
+        expand=conv_unit(
+            scale_channels(6 * stages[-1].features, width), 1, hard_silu(), epsilon=epsilon
+        ),
         pool=global_avg_pool(),
         hidden=dense(hidden, hard_silu()),
         drop=dropout(rate),
     )
     return serial(
-        stem=conv_unit(stem, 3, hard_silu(), stride=2),
-        **inverted_residual_stages(stages, stem, width),
+        stem=conv_unit(stem, 3, hard_silu(), stride=2, epsilon=epsilon),
+        **inverted_residual_stages(stages, stem, width, epsilon=epsilon),
         neck=neck,
     )
 
