@@ -31,8 +31,7 @@ def main(
     }
 
     # First train a new head on the frozen body.
-    base = jc.models.pretrained(name)
-    model = jc.replace(base.model, "head", lambda _: jc.dense(len(classes)))
+    model = jc.models.pretrained(name, classes=len(classes)).model
     probe = jc.replace(model, "body", jc.frozen)
     head_only = jc.fit(probe, optax.adam(1e-2), train, **options)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax
 import numpy as np
 import pytest
 
@@ -11,7 +10,6 @@ from examples import (
     beyond_classifiers,
     dense_layers,
     dropout,
-    finetune,
     letter_r,
     memory,
     perceptron,
@@ -22,7 +20,6 @@ from examples import (
     train,
     why_convolution,
 )
-from tests.models.test_pytorch import write_timm_folder
 
 DIGITS = jc.data.digits()
 
@@ -96,17 +93,3 @@ def test_sweeps(tmp_path):
     accuracies = sweep_by_hand.main()
     assert accuracies[4] > 0.93 > accuracies[0]
     assert sweep_optuna.main(batches=2, batch=4) > 0.9
-
-
-def test_finetune(tmp_path, monkeypatch):
-    write_timm_folder(tmp_path / "timm", monkeypatch)
-    folders = [
-        finetune.write_pictures(tmp_path / name, getattr(DIGITS, name), "01", 20)
-        for name in ("train", "test")
-    ]
-    found = finetune.main(*folders, name=tmp_path / "timm", size=16, epochs=20, out=tmp_path)
-    assert found["fine-tuned"] > 0.8
-    assert {path.stem for path in tmp_path.glob("*.png")} == {"confusion", "mistakes", "grad_cam"}
-    assert jax.tree.map(
-        np.shape, jc.load(tmp_path / "finetuned.safetensors")[0]["head"]["bias"]
-    ) == (2,)

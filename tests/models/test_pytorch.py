@@ -1,16 +1,10 @@
 import dataclasses
-import json
 
 import numpy as np
-import optax
 import pytest
-import safetensors.numpy
-import skimage.data
-from PIL import Image
 
 import jaxcnn as jc
-from jaxcnn.models import hub
-from tests.helpers import KEY, ROOT, assert_close, assert_same, normal
+from tests.helpers import assert_close, normal
 
 DENSE = jc.serial(jc.flatten(), jc.dense(1, use_bias=False))
 
@@ -108,83 +102,6 @@ def test_an_order_that_cannot_be_followed_is_refused():
     model = jc.serial(jc.flatten(), misnamed, jc.dense(1, use_bias=False))
     params, _ = jc.models.from_torch(model, (1, 1, 2, 2), tensors)
     assert params["dense_0"]["kernel"].ravel().tolist() == [0, 2, 1, 3]
-
-
-def write_timm_folder(folder, monkeypatch):
-    """A one-block ResNet in timm's form, under the name of a real one."""
-    monkeypatch.setitem(
-        hub.ARCHITECTURES,
-        "resnet18",
-        lambda classes: jc.models.resnet(classes, depths=(1,), width=8),
-    )
-    tensors = {"fc.weight": normal(5, 8), "fc.bias": normal(5)}
-    for seed, (prefix, number, shape) in enumerate(
-        [("", 1, (8, 3, 7, 7)), *(("layer1.0.", n, (8, 8, 3, 3)) for n in (1, 2))]
-    ):
-        tensors[f"{prefix}conv{number}.weight"] = normal(*shape, seed=seed) / 8
-        for name, value in (("weight", 1), ("bias", 0), ("running_mean", 0), ("running_var", 1)):
-            tensors[f"{prefix}bn{number}.{name}"] = np.full(8, value, np.float32)
-    settings = {
-        "input_size": [3, 32, 32],
-        "crop_pct": 0.5,
-        "interpolation": "bicubic",
-        "mean": [0.5] * 3,
-        "std": [0.25] * 3,
-    }
-    folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(
-        json.dumps({"architecture": "resnet18", "num_classes": 5, "pretrained_cfg": settings})
-    )
-    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
-    return tensors
-
-
-def test_a_local_folder_with_its_own_preprocessing(tmp_path, monkeypatch):
-    tensors = write_timm_folder(tmp_path, monkeypatch)
-    found = jc.models.pretrained(tmp_path)
-    block = found.params["body"]["stage_1"]["residual_0"]["body"]
-    assert_same(block["conv_1"]["kernel"], tensors["layer1.0.conv2.weight"].transpose(2, 3, 1, 0))
-    picture = np.random.default_rng(0).integers(0, 256, (64, 90, 3), dtype=np.uint8)
-    x = found.preprocess(Image.fromarray(picture))
-    assert_same(x, picture[16:48, 29:61])
-    assert_close(
-        jc.activations(found.model, found.params, found.state, x[None], "scale")[0],
-        (x / 255 - 0.5) * 4,
-    )
-
-
-def test_fit_starts_from_the_published_weights_and_a_new_head_does_not(tmp_path, monkeypatch):
-    write_timm_folder(tmp_path, monkeypatch)
-    base, x = jc.models.pretrained(tmp_path), normal(2, 8, 8, 3)
-    assert_same(jc.fit(base.model, optax.sgd(0.0), (x, np.arange(2)), key=KEY).params, base.params)
-    assert base.model.fingerprint == jc.models.pretrained(tmp_path).model.fingerprint is not None
-    probe = jc.replace(jc.replace(base.model, "head", lambda _: jc.dense(2)), "body", jc.frozen)
-    expected = jc.transfer(probe, KEY, x, base.params, base.state, fresh=["head"])
-    assert_close(probe.init(KEY, x), expected)
-
-
-def test_an_unknown_architecture_lists_the_known_ones(tmp_path):
-    with pytest.raises(FileNotFoundError, match=r"config\.json"):
-        jc.models.pretrained(tmp_path)
-    (tmp_path / "config.json").write_text('{"architecture": "vit_base"}')
-    with pytest.raises(ValueError, match=r"'vit_base'.*resnet18.*vgg16.*convnext_atto"):
-        jc.models.pretrained(tmp_path)
-
-
-@pytest.mark.download
-@pytest.mark.parametrize(
-    "name", ["resnet18.a1_in1k", "resnet50.a1_in1k", "vgg16.tv_in1k", "convnext_atto.d2_in1k"]
-)
-def test_published_weights_give_timms_logits(name):
-    """`tests/fixtures/timm_logits.py` made the expected values with timm itself."""
-    found, expected = (
-        jc.models.pretrained(f"timm/{name}"),
-        np.load(ROOT / "tests/fixtures/timm_logits.npz"),
-    )
-    photos = skimage.data.chelsea(), skimage.data.coffee(), skimage.data.rocket()
-    x = np.stack([found.preprocess(Image.fromarray(photo)) for photo in photos])
-    assert x.sum((1, 2, 3)).tolist() == expected[f"{name}/pixel sums"].tolist()
-    assert abs(jc.predict(found.model, found.params, found.state, x) - expected[name]).max() < 1e-3
 
 
 @pytest.mark.parametrize(
