@@ -93,6 +93,11 @@ class ImageStream:
         """This stream in the folder's own order. `predict` calls this."""
         return replace(self, seed=None)
 
+    def describe_files(self) -> str:
+        """Each file's name, size and label. By this a checkpoint knows the data, wherever it is."""
+        pairs = zip(self.folder.files, self.folder.labels.tolist(), strict=True)
+        return "\n".join(f"{file.name} {file.stat().st_size} {label}" for file, label in pairs)
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's order. `fit` calls this, so that a resumed run agrees."""
         self.epoch = epoch

@@ -184,6 +184,15 @@ class Stream:
     def batches(self) -> Iterator[tuple[Batch, int]]:
         return (_padded(batch, self.batch_size) for batch in self._read(self.source))
 
+    def peek(self, count: int) -> Iterator[Batch]:
+        """Up to `count` of the first batches, all of which the next pass still gives."""
+        batches = map(self._converted, itertools.islice(self._opened or self.source, count))
+        if self._opened is None:
+            return batches
+        taken = list(batches)
+        self._opened = itertools.chain(taken, self._opened)
+        return iter(taken)
+
     def _read(self, source: Iterable[Any]) -> Iterator[Batch]:
         opened, self._opened = self._opened or iter(source), None
         number = 0

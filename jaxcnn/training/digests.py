@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import re
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -12,11 +12,13 @@ import numpy as np
 from jaxcnn.core.layer import Layer
 from jaxcnn.core.mode import is_key
 from jaxcnn.core.printing import format_value
+from jaxcnn.training.arrays import count_bytes, how_many_fit
 from jaxcnn.training.batches import Arrays, Batches, Stream, open_batches
 from jaxcnn.training.loaders import at_epoch, epoch_setters
 
 _LARGEST_ARRAY_AS_TEXT = 4096
 _SAMPLES_OF_A_DATA_SET = 32
+_BYTES_OF_A_STREAM, _BATCHES_OF_A_STREAM = 2**26, 256
 
 
 def stable_text(value: Any) -> str:
@@ -65,23 +67,44 @@ def digest_data(batches: Batches) -> str | None:
 
 
 def sample_stream(stream: Stream, *, again: bool = False) -> dict[str, str]:
-    """Digests of a little of `stream`. Some differ each time, if it draws at random unseeded.
+    """Digests of some of `stream`. Some differ each time, if it draws at random unseeded.
 
-    With `again` its first batch is read anew, where that is possible.
+    With `again` it is read anew, where that is possible.
     """
-    source, first = stream.source, stream.example
-    if not isinstance(source, Iterator) and (again or epoch_setters(source)):
-        first = open_batches(at_epoch(source, 0), stream.batch_size).example
-    digests = {"first batch": digest_arrays(first)}
+    source = stream.source
+    if isinstance(source, Iterator):  # Reading ahead could change what it gives.
+        return {"first batch": digest_arrays(stream.example)}
+    if again or epoch_setters(source):
+        stream = cast(Stream, open_batches(at_epoch(source, 0), stream.batch_size))
+    digests = {"first batch": digest_arrays(stream.example)}
+    if hasattr(source, "describe_files"):
+        digests["list of files"] = digest_text(source.describe_files())
+    if hasattr(source, "dataset") and hasattr(source, "sampler"):
+        return digests | _sample_pytorch_loader(source)
+    return digests | {"set of samples": _digest_first_samples(stream)}
 
-    # A PyTorch loader shuffles unseeded, so it is known by what it draws from.
-    samples: Any = getattr(source, "dataset", None)
-    sampler = getattr(source, "sampler", None)
-    if hasattr(samples, "__len__") and isinstance(sampler, Sized):
+
+def _digest_first_samples(stream: Stream) -> str:
+    """It ignores their order, so it knows a small stream that shuffles unseeded."""
+    count = min(_BATCHES_OF_A_STREAM, how_many_fit(count_bytes(stream.example), _BYTES_OF_A_STREAM))
+    samples = [
+        hashlib.sha256(b"".join(field.tobytes() for field in sample)).hexdigest()
+        for batch in stream.peek(count)
+        for sample in zip(*jax.tree.leaves(batch), strict=True)
+    ]
+    return digest_text("".join(sorted(samples)))
+
+
+def _sample_pytorch_loader(loader: Any) -> dict[str, str]:
+    """It shuffles unseeded, so it is known by what it draws from."""
+    digests, samples = {}, loader.dataset
+    if hasattr(samples, "__len__") and isinstance(loader.sampler, Sized):
         rows = np.linspace(0, len(samples) - 1, _SAMPLES_OF_A_DATA_SET).astype(int).tolist()
         fields = zip(*(jax.tree.leaves(samples[row]) for row in rows), strict=False)
         digests |= {f"field {i}": digest_arrays(field) for i, field in enumerate(fields)}
-    indices = getattr(sampler, "indices", None)
+    indices = getattr(loader.sampler, "indices", None)
     if isinstance(indices, Sequence | np.ndarray):
         digests["choice of samples"] = digest_arrays(np.sort(indices))
+    if isinstance(getattr(samples, "indices", None), Sequence | np.ndarray):
+        digests["subset"] = digest_arrays(np.asarray(samples.indices))
     return digests

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import PIL.Image
 import pytest
 
 import jaxcnn as jc
 from jaxcnn.io import files
-from tests.helpers import KEY, jiggled, linear_model
+from jaxcnn.training import digests
+from tests.helpers import KEY, assert_same, jiggled, linear_model
 from tests.training.common import HELD_OUT, X, Y, fit
 
 
@@ -211,20 +213,56 @@ class Loader:
 
 
 class Ordered:
+    """Like most folds of a cross-validation, it begins as the others do."""
+
     def __init__(self, rows):
-        self.batch = X[rows], Y[rows]
+        self.batches = [(X[:32], Y[:32]), (X[rows], Y[rows])]
 
     def __iter__(self):
-        return iter([self.batch])
+        return iter(self.batches)
+
+
+class Unseeded:
+    def __init__(self, rows):
+        self.loader = Loader(rows)
+
+    def __iter__(self):
+        return iter(self.loader)
 
 
 @pytest.mark.parametrize(
     "stream",
-    [Loader, Ordered, lambda rows: [(X[:32], Y[:32]), (X[rows], Y[rows])]],
-    ids=["unseeded", "ordered", "list"],
+    [Loader, Ordered, Unseeded, lambda rows: list(Ordered(rows))],
+    ids=["loader", "ordered", "unseeded", "list"],
 )
 def test_a_stream_resumes_but_not_with_another_fold(stream, tmp_path):
     for epochs in (1, 2):
         fit(data=stream(slice(32)), checkpoint=tmp_path, resume=True, epochs=epochs)
-    with pytest.raises(ValueError, match=r"its (sampled )?data's"):
-        fit(data=stream(slice(32, 64)), checkpoint=tmp_path, resume=True, epochs=3)
+        with pytest.raises(ValueError, match=r"its (sampled )?data's"):
+            fit(data=stream(slice(32, 64)), checkpoint=tmp_path, resume=True, epochs=3)
+
+
+def test_knowing_a_stream_uses_up_none_of_it(tmp_path):
+    class Once(Ordered):
+        def __init__(self, rows):
+            self.batches = iter(Ordered(rows))
+
+    saved, plain = (fit(data=Once(slice(32, 64)), checkpoint=path) for path in (tmp_path, None))
+    assert_same(saved.params, plain.params)
+
+
+def test_a_folder_may_move_but_no_picture_may_change_class(tmp_path, monkeypatch):
+    def resume(folder):
+        stream = jc.data.image_folder(folder, 6, grey=True).stream(2, shuffle=False)
+        return fit(data=stream, checkpoint=tmp_path / "run", resume=True)
+
+    monkeypatch.setattr(digests, "_BATCHES_OF_A_STREAM", 1)
+    for number, name in enumerate("aaabbb"):
+        (tmp_path / "here" / name).mkdir(parents=True, exist_ok=True)
+        PIL.Image.new("L", (6, 6), 40 * number).save(tmp_path / f"here/{name}/{number}.png")
+    resume(tmp_path / "here")
+    moved = (tmp_path / "here").rename(tmp_path / "there")
+    assert resume(moved).epochs == 1
+    (moved / "a/2.png").rename(moved / "b/2.png")
+    with pytest.raises(ValueError, match="list of files"):
+        resume(moved)
