@@ -29,12 +29,7 @@ from jaxcnn.training.arrays import (
     take_rows,
     working_dtype,
 )
-from jaxcnn.training.loaders import (
-    at_epoch,
-    epoch_setters,
-    require_new_epochs,
-    require_same_classes,
-)
+from jaxcnn.training.loaders import at_epoch, epoch_setters, require_same_classes
 
 #: Arrays up to this size stay on the device for a whole run.
 RESIDENT_BYTES = 2**30
@@ -239,8 +234,6 @@ def open_training_data(
                 "or trial, or in validation. Pass something that can be iterated again, such as a "
                 "list."
             )
-    if passes > 1:
-        require_new_epochs(data)
     require_same_classes(*map(_labels_or_stream, (data, validation)))
     two_streams = not (validation is None or any(map(_is_pair_of_arrays, (data, validation))))
     read_once = passes == 1 and not two_streams

@@ -1,14 +1,18 @@
 """What loaders can be told and asked besides their batches: the epoch, and their classes."""
 
 import copy
+import importlib
+import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 # Where a PyTorch `DataLoader` keeps the objects that shuffle for it.
 _LOADER_PARTS = ("sampler", "batch_sampler", "dataset")
+_BATCHES_TO_COMPARE = 4
 
 
 def at_epoch(source: Iterable[Any], epoch: int) -> Iterable[Any]:
@@ -40,6 +44,11 @@ def require_new_epochs(source: Any) -> None:
             "pipeline such as grain.MapDataset.source(...).shuffle(seed).batch(size), or give the "
             "loader's sampler num_epochs and train with epochs=1."
         )
+    if _shuffles_in_windows(source) and _begins_alike(source, _grain_at_epoch(source, 1)):
+        raise ValueError(
+            "This Grain pipeline shuffles its windows alike in every epoch. Shuffle a MapDataset "
+            "before them, or put .repeat() before them and pass steps_per_epoch."
+        )
 
 
 def require_same_classes(data: Any, validation: Any) -> None:
@@ -69,6 +78,19 @@ def _class_names(source: Any) -> list[Any] | None:
 def _is_from_grain(source: Any, *class_names: str) -> bool:
     grain = sys.modules.get("grain")
     return grain is not None and isinstance(source, tuple(getattr(grain, n) for n in class_names))
+
+
+def _shuffles_in_windows(pipeline: Any) -> bool:
+    """Whether a Grain pipeline has the one shuffle that cannot be moved on to another epoch."""
+    if not _is_from_grain(pipeline, "IterDataset"):
+        return False
+    shuffle = importlib.import_module("grain.experimental").WindowShuffleIterDataset
+    return isinstance(pipeline, shuffle) or any(map(_shuffles_in_windows, pipeline.parents))
+
+
+def _begins_alike(first: Iterable[Any], second: Iterable[Any]) -> bool:
+    starts = (list(itertools.islice(one, _BATCHES_TO_COMPARE)) for one in (first, second))
+    return all(map(np.array_equal, *map(jax.tree.leaves, starts)))
 
 
 def _grain_at_epoch(pipeline: Any, epoch: int) -> Any:

@@ -14,6 +14,7 @@ from jaxcnn.core.mode import as_key
 from jaxcnn.core.settings import require_int
 from jaxcnn.io.paths import PathLike
 from jaxcnn.training.batches import Batches, open_training_data
+from jaxcnn.training.loaders import require_new_epochs
 from jaxcnn.training.objective import Metrics, Score
 from jaxcnn.training.run import Run
 from jaxcnn.training.step import Augment, Trainer, trainer
@@ -86,7 +87,9 @@ class Options:
     def open_data(self, trials: int) -> tuple[Batches, Batches | None]:
         """The training and the validation data, for that many trials to read."""
         may_be_endless = self.steps_per_epoch is not None and not isinstance(self.data, Sized)
-        # Epochs then read on from one another, in a single pass.
+        if self.epochs > 1 and not may_be_endless:
+            require_new_epochs(self.data)
+        # Epochs of an endless source read on from one another, in a single pass.
         is_one_pass = may_be_endless and not isinstance(self.validation, Iterator)
         passes = trials if is_one_pass else trials * self.epochs
         return open_training_data(self.data, self.validation, self.batch_size, passes)

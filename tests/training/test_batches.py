@@ -190,7 +190,21 @@ def test_grains_loader_that_cannot_be_told_the_epoch_is_refused():
     loader = grain.DataLoader(data_source=BATCHES, sampler=sampler)
     with pytest.raises(ValueError, match="same order"):
         fit(loader)
-    assert open_training_data(loader, None, 4, passes=1)[0].example[0].shape[1:] == X.shape[1:]
+    found = jc.sweep(lambda: (MODEL, optax.sgd(0.1)), jc.grid(seed=[0, 1]), loader, key=KEY)
+    assert [trial.status for trial in found.trials] == ["completed"] * 2
+
+
+def test_grains_windows_are_refused_only_if_they_repeat_their_order():
+    grain = pytest.importorskip("grain")
+
+    def in_windows(records):
+        return grain.experimental.WindowShuffleIterDataset(records, window_size=8, seed=0).batch(4)
+
+    records = grain.MapDataset.source(list(zip(X, Y, strict=True)))
+    with pytest.raises(ValueError, match="windows alike"):
+        fit(in_windows(records.to_iter_dataset()))
+    assert fit(in_windows(records.shuffle(0).to_iter_dataset())).status == "completed"
+    assert fit(in_windows(records.repeat().to_iter_dataset()), steps_per_epoch=2).epochs > 1
 
 
 @pytest.mark.parametrize("batched", [False, True])
