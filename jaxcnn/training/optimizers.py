@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 from optax import contrib
 
 from jaxcnn.core.layer import Params
@@ -104,6 +105,9 @@ def _map_unmasked(fn: Callable[..., Array], state: Any, kept: Params, params: Pa
     def is_masked(node: Any) -> bool:
         return isinstance(node, optax.MaskedNode)
 
+    if isinstance(kept, Array):  # Under `optax.flatten` it keeps one vector for them all.
+        flat, unflatten = ravel_pytree(params)
+        return unflatten(fn(state, kept, flat))
     return jax.tree.map(
         lambda own, param: param if is_masked(own) else fn(state, own, param),
         kept,

@@ -98,6 +98,7 @@ def test_schedule_free_gives_its_point_of_evaluation():
     assert_close(run.params, contrib.schedule_free_eval_params(opt_state, params))
     assert_close(run.last[0], params)
     assert_scored(run, linear_model())
+    assert_close(fit(optimizer=optax.flatten(optimizer), epochs=4, **ONE_BATCH).params, run.params)
 
 
 def test_schedule_free_on_some_of_the_weights():
