@@ -12,6 +12,7 @@ from jax import lax
 from jaxcnn.kernels.compiler import Buffers, launch
 from jaxcnn.kernels.conv import Convolution, convolve, cpu
 from jaxcnn.kernels.conv.stencil import Stencil
+from jaxcnn.kernels.conv.weights import for_input_gradient
 from jaxcnn.kernels.dtypes import widen
 from jaxcnn.kernels.paired import Arrays, Shapes
 from jaxcnn.kernels.pool import Pool, PoolGradient
@@ -134,12 +135,14 @@ class Block:
         shape, operation = operands["x"].shape, self.operation
         if self == Block(Prologue(skip=True)):
             return dict.fromkeys(("d_x", "d_skip"), operands["d_y"])
+        if isinstance(operation, Convolution):
+            stencil = Stencil.of(operation, shape[0], backward=True)
+            operands = operands | {"kernel": for_input_gradient(operands["kernel"], stencil)}
 
         def body(buffers: Buffers) -> None:
             source = self.source(buffers, shape)
             sink = InputGradient(buffers, source)
             if isinstance(operation, Convolution):
-                stencil = Stencil.of(operation, shape[0], backward=True)
                 gradient = Source(buffers, "d_y", stencil.source_size, operation.outputs)
                 cpu.gather(stencil, gradient, buffers["kernel"], sink)
             elif operation:

@@ -83,7 +83,8 @@ def convolutions(draw, ranks=(1, 2, 3), sizes=(1, 2, 3, 4, 5), unit=False):
     inputs, outputs = (draw(st.sampled_from((1, 3, 8, 16, 21, 37))) for _ in range(2))
     groups = draw(st.sampled_from((1, 1, 2, 3) if unit else (1, 1, 2, 3, None)))
     if groups is None:
-        return Convolution(window, inputs, inputs, inputs, transposed)
+        channels = inputs * draw(st.sampled_from((1, 1, 2, 4, 8)))
+        return Convolution(window, channels, channels, inputs, transposed)
     return Convolution(window, inputs * groups, outputs * groups, groups, transposed)
 
 

@@ -23,7 +23,7 @@ from jaxcnn.kernels.compiler import (
 from jaxcnn.kernels.conv import direct, rule, winograd
 from jaxcnn.kernels.conv.problem import Convolution, Direction
 from jaxcnn.kernels.conv.stencil import Patches, Stencil
-from jaxcnn.kernels.conv.weights import weights_of
+from jaxcnn.kernels.conv.weights import for_input_gradient, weights_of
 from jaxcnn.kernels.pool import PoolGradient
 from jaxcnn.kernels.stream.images import Image, Sizes, copy, fill, is_ragged, pitch_for
 from jaxcnn.kernels.stream.partials import Partials
@@ -49,7 +49,8 @@ def solve(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
 
     if direction is Direction.KERNEL:
         return launch("conv", correlating, {"x": a, "d_y": b}, {"d_kernel": result})["d_kernel"]
-    return launch("conv", gathering, {"x": a, "kernel": b}, {"y": result})["y"]
+    kernel = for_input_gradient(b, stencil) if direction is Direction.INPUT else b
+    return launch("conv", gathering, {"x": a, "kernel": kernel}, {"y": result})["y"]
 
 
 def gather(stencil: Stencil, source: Source, weights: Pointer, sink: Sink) -> None:

@@ -17,6 +17,8 @@ from jaxcnn.kernels.compiler import (
     loop,
     maximum,
     minimum,
+    round_up,
+    routine,
     scratch,
     unravel,
     when,
@@ -24,7 +26,7 @@ from jaxcnn.kernels.compiler import (
 from jaxcnn.kernels.conv.product import MOST_ROWS, Product, Rows, list_offsets, new_table
 from jaxcnn.kernels.conv.stencil import Blocks, Patch, Stencil
 from jaxcnn.kernels.conv.weights import Terms, look_at_weights, pack
-from jaxcnn.kernels.stream.images import Box, Image, box_counts, is_ragged, pitch_for
+from jaxcnn.kernels.stream.images import Box, Image, Sizes, box_counts, is_ragged, pitch_for, sweep
 from jaxcnn.kernels.stream.lookahead import Lookahead
 from jaxcnn.kernels.stream.source import Source
 
@@ -37,6 +39,8 @@ class Staging:
         self.size = blocks.reach(stencil, blocks.box, blocks.taps)
         self.image = Image.in_scratch(self.size, blocks.source_pitch(stencil), spare_pixels=1)
         self._width = blocks.targets if stencil.channelwise else blocks.sources
+        #: The distance in a staged pixel between what one source and the next multiplies.
+        self.source_step = round_up(blocks.targets, lanes()) if stencil.channelwise else 1
         self._counts = (
             *box_counts(stencil.most_taps, blocks.taps),
             ceil_div(stencil.sources, blocks.sources),
@@ -64,6 +68,10 @@ class Staging:
         with when(index(math.prod((*extent, *terms.taps))) > 0):
             box = self._box(patch, terms, blocks.reach(stencil, extent, terms.taps))
             self.source.stage(self.image, box, is_ragged(whole, self._width))
+            if stencil.channelwise and stencil.sources > 1:
+                _spread_groups(
+                    self.image, box.extent, box.width, self.source_step, size=stencil.sources
+                )
 
     def look_ahead(
         self, lookahead: Lookahead, patch: Patch, terms: Terms, boxes_on: Size, chances: int
@@ -101,6 +109,17 @@ class Staging:
         return Box(corner, reach, *channels, self.blocks.spacing(self.stencil))
 
 
+@routine
+def _spread_groups(image: Image, extent: Sizes, width: Index, step: Index, *, size: int) -> None:
+    """Give each pixel `size` copies. In copy `n`, each lane has the `n`th source of its group."""
+    for (pixel,), _, _ in sweep((image,), extent, width, ragged=False):
+        values = pixel.load()
+        for n in range(size):
+            (pixel + n * step).store(
+                values.shuffle(lane // size * size + n for lane in range(lanes()))
+            )
+
+
 class _Direct:
     def __init__(self, stencil: Stencil, blocks: Blocks, source: Source) -> None:
         self.stencil, self.blocks = stencil, blocks
@@ -130,7 +149,9 @@ class _Direct:
         """How far from there each term reads."""
         with when(changed(key)):
             gaps = [axis.gap for axis in self.stencil.axes]
-            list_offsets(self._terms, terms.extent, (*self._steps(gaps)[1:], 1))
+            list_offsets(
+                self._terms, terms.extent, (*self._steps(gaps)[1:], self.staging.source_step)
+            )
         return self._terms, math.prod(terms.extent)
 
 

@@ -103,7 +103,8 @@ def _values(stencil: Stencil, blocks: Blocks, pitch: Callable[[int], int]) -> in
     sources, targets = pitch(blocks.sources), pitch(blocks.targets)
     staged = math.prod(blocks.reach(stencil, blocks.box, blocks.taps))
     values = (
-        staged * (targets if stencil.channelwise else sources) + math.prod(blocks.box) * targets
+        staged * (targets * blocks.sources if stencil.channelwise else sources)
+        + math.prod(blocks.box) * targets
     )
     if not blocks.tile:
         return values + math.prod(blocks.taps) * blocks.sources * (targets + 1)

@@ -14,6 +14,7 @@ from jaxcnn.kernels.compiler import (
     lanes,
     maximum,
     minimum,
+    round_up,
     table,
     unravel,
 )
@@ -72,7 +73,8 @@ class Stencil:
     #: The channels in one group.
     sources: int
     targets: int
-    #: Whether each target channel has just one source channel, its own.
+    #: Whether groups are so small that a vector holds several, each with as many sources as targets.
+    #: They then count as one group, in which `sources` is still the number that a target reads.
     channelwise: bool
     #: Whether the kernel's last axis is the sources'.
     swapped: bool
@@ -108,8 +110,10 @@ class Stencil:
         if window.rank == 1:
             causal |= not 0 < min(window.padding[0]) <= max(window.padding[0]) < window.span[0] - 1
         exact = causal or conv.precision in ("highest", "float32")
-        if conv.groups == conv.inputs == conv.outputs > 1:
-            return cls(axes, 1, 1, conv.outputs, True, False, exact, unit)
+        group_size = conv.inputs // conv.groups
+        shares_a_vector = lanes() % (2 * group_size) == 0
+        if conv.groups > 1 and conv.inputs == conv.outputs and shares_a_vector:
+            return cls(axes, 1, group_size, conv.outputs, True, False, exact, unit)
         sources, targets = (conv.outputs, conv.inputs) if backward else (conv.inputs, conv.outputs)
         groups = conv.groups
         return cls(axes, groups, sources // groups, targets // groups, False, backward, exact, unit)
@@ -182,7 +186,7 @@ class Blocks:
 
     def source_pitch(self, stencil: Stencil) -> int:
         if stencil.channelwise:
-            return pitch_for(self.targets)
+            return pitch_for(self.sources * round_up(self.targets, lanes()))
         return self.sources if self.sources < lanes() and not self.tile else pitch_for(self.sources)
 
 

@@ -1,7 +1,9 @@
-"""A convolution's kernel in memory. It is flipped and transposed as it is copied, never by XLA."""
+"""A convolution's kernel in memory. It is flipped and transposed as it is copied."""
 
 import math
 from typing import NamedTuple
+
+from jax import Array
 
 from jaxcnn.kernels.compiler import (
     Index,
@@ -32,6 +34,17 @@ class Terms(NamedTuple):
     def extent(self) -> Sizes:
         """The weights as an image, whose pixels have one value for each target channel."""
         return (*self.taps[1:], self.sources)
+
+
+def for_input_gradient(kernel: Array, stencil: Stencil) -> Array:
+    """The kernel as a backward stencil reads it. Only tiny groups are transposed beforehand."""
+    if not stencil.channelwise or stencil.sources == 1:
+        return kernel
+    return (
+        kernel.reshape(*kernel.shape[:-1], -1, stencil.sources)
+        .swapaxes(-1, -3)
+        .reshape(kernel.shape)
+    )
 
 
 def weights_of(data: Pointer, stencil: Stencil, patch: Patch, terms: Terms) -> Image:
