@@ -188,7 +188,7 @@ def _pointwise(x: Array, operands: Arrays, prefix: str) -> tuple[Block, Arrays]:
     inputs = {"x": widen(x), "kernel": kernel[None]}
     if f"{prefix}bias" in operands:
         inputs["bias"] = operands[f"{prefix}bias"]
-    return Block(Prologue(), Convolution(window, *kernel.shape)), inputs
+    return Block(Prologue(), Convolution(window, len(kernel), kernel.shape[1])), inputs
 
 
 def _pitched(weights: Array) -> Array:
