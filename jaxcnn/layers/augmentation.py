@@ -39,7 +39,7 @@ def random_flip(direction: str = "horizontal", probability: ArrayLike = 0.5) -> 
         stays = keep_mask(key, probability, (x.shape[0], 1, 1, 1))
         return jnp.where(stays, x, jnp.flip(x, axes[direction]))
 
-    return _on_images(ops.MovesPixels(fills=False), flip)
+    return on_images(ops.MovesPixels(fills=False), flip)
 
 
 @factory
@@ -58,7 +58,7 @@ def random_crop(padding: int, *, padding_mode: str = "zeros") -> Layer:
 
         return jax.vmap(cut)(padded, corners)
 
-    return _on_images(ops.MovesPixels(fills=padding_mode == "zeros"), crop)
+    return on_images(ops.MovesPixels(fills=padding_mode == "zeros"), crop)
 
 
 @factory
@@ -94,9 +94,9 @@ def random_affine(
         columns = jnp.sin(angle) * down + jnp.cos(angle) * across
         columns -= jnp.tan(jnp.deg2rad(draws[4] * shear)) * rows
         moved = sample(x, rows + middle[0], columns + middle[1], linear=method == "linear")
-        return _like(moved, x)
+        return in_dtype_of(moved, x)
 
-    return _on_images(ops.MovesPixels(), warp)
+    return on_images(ops.MovesPixels(), warp)
 
 
 @factory
@@ -113,9 +113,9 @@ def random_erase(
         side, stretch = jnp.sqrt(most * (0.53 + 0.47 * size)), 3 ** (aspect / 2)
         box = random_boxes(fold(key, "place"), x.shape[1:3], side * stretch, side / stretch)
         spared = keep_mask(key, probability, (x.shape[0], 1, 1, 1))
-        return jnp.where(box & ~spared, _like(jnp.asarray(value, float), x), x)
+        return jnp.where(box & ~spared, in_dtype_of(jnp.asarray(value, float), x), x)
 
-    return _on_images(ops.Augmentation(), erase)
+    return on_images(ops.Augmentation(), erase)
 
 
 @factory
@@ -157,9 +157,9 @@ def color_jitter(
         mean = luma.mean((1, 2, 3), keepdims=True)
         y = mean + (y - mean) * (1 + draws[1] * contrast)
         y = y * (1 + draws[0] * brightness)
-        return _like(jnp.clip(y, *_black_and_white(x, white)), x)
+        return in_dtype_of(jnp.clip(y, *black_and_white(x, white)), x)
 
-    return _on_images(ops.Augmentation(), jitter)
+    return on_images(ops.Augmentation(), jitter)
 
 
 def random_boxes(key: Array, size: tuple[int, ...], heights: Array, widths: Array) -> Array:
@@ -174,7 +174,7 @@ def random_boxes(key: Array, size: tuple[int, ...], heights: Array, widths: Arra
     return inside[0][:, :, None, None] & inside[1][:, None, :, None]
 
 
-def _black_and_white(x: Array, white: ArrayLike | None) -> tuple[ArrayLike, ArrayLike]:
+def black_and_white(x: Array, white: ArrayLike | None) -> tuple[ArrayLike, ArrayLike]:
     """The range of each image's scale, stretched to take in any of its values that lie outside."""
     if white is None and x.dtype in (jnp.uint8, jnp.uint16):
         return 0, jnp.iinfo(x.dtype).max
@@ -188,7 +188,7 @@ def _black_and_white(x: Array, white: ArrayLike | None) -> tuple[ArrayLike, Arra
     return jnp.minimum(darkest, 0), jnp.maximum(brightest, white)
 
 
-def _on_images(op: ops.Augmentation, fn: Callable[[Array, Array], Array]) -> Layer:
+def on_images(op: ops.Augmentation, fn: Callable[[Array, Array], Array]) -> Layer:
     return random(fn, op=op, check=lambda x: spatial_size(x.shape, 2))
 
 
@@ -203,7 +203,7 @@ def _mix_channels(matrix: np.ndarray, channels: list[Array]) -> list[Array]:
     return [functools.reduce(jnp.add, row) for row in rows]
 
 
-def _like(y: Array, x: Array) -> Array:
+def in_dtype_of(y: Array, x: Array) -> Array:
     """`y` as the nearest values that `x`'s dtype holds."""
     if x.dtype == bool:
         return y.astype(jnp.float32) > 0.5

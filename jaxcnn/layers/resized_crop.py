@@ -14,7 +14,7 @@ from jaxcnn.core.mode import Mode
 from jaxcnn.core.settings import require_number
 from jaxcnn.core.shapes import PyTree
 from jaxcnn.kernels.dtypes import as_float, widen
-from jaxcnn.layers.augmentation import _like
+from jaxcnn.layers.augmentation import in_dtype_of
 from jaxcnn.layers.base import plain, require_array
 from jaxcnn.layers.resizing import resized
 
@@ -46,12 +46,12 @@ def random_resized_crop(
         x = jnp.asarray(require_array(x))
         lengths, floats = spatial_size(x.shape, 2), widen(as_float(x))
         if not mode.training:
-            return _like(resized(floats, (height, width), antialias=True), x)
+            return in_dtype_of(resized(floats, (height, width), antialias=True), x)
         corners, sides = draw_boxes(mode.require_key(), x.shape[0], lengths, scale, ratio)
         rows = _resampling(corners[:, 0], sides[:, 0], lengths[0], height)
         columns = _resampling(corners[:, 1], sides[:, 1], lengths[1], width)
         y = jnp.einsum("nih,nhwc->niwc", rows, floats, precision="highest")
-        return _like(jnp.einsum("njw,niwc->nijc", columns, y, precision="highest"), x)
+        return in_dtype_of(jnp.einsum("njw,niwc->nijc", columns, y, precision="highest"), x)
 
     op = ops.RandomResizedCrop((height, width), "linear", antialias=True)
     return plain(crop, op=op, by_sample=True)

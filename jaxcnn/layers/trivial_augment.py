@@ -12,7 +12,7 @@ from jaxcnn.core.layer import Layer, factory
 from jaxcnn.core.settings import require_choice, require_number
 from jaxcnn.kernels.dtypes import as_float, widen
 from jaxcnn.kernels.resize import sample
-from jaxcnn.layers.augmentation import _black_and_white, _like, _on_images
+from jaxcnn.layers.augmentation import black_and_white, in_dtype_of, on_images
 
 MOVES = ("identity", "shear_x", "shear_y", "translate_x", "translate_y", "rotate")
 RECOLORINGS = (
@@ -49,7 +49,7 @@ def trivial_augment(*, method: str = "linear", white: ArrayLike | None = None) -
         recolored = recolor(x, *draw_changes(key, x.shape[0]), white)
         return moves(key, lax.optimization_barrier(recolored))
 
-    return _on_images(ops.MovesPixels(moves=moves), augment)
+    return on_images(ops.MovesPixels(moves=moves), augment)
 
 
 def draw_changes(key: Array, count: int) -> tuple[Array, Array]:
@@ -75,13 +75,13 @@ def move(x: Array, change: Array, strength: Array, *, linear: bool) -> Array:
     from_columns = columns + cos * across + (amount("shear_x", _MOST_SHARE) - sin) * down
     from_rows += jnp.round(amount("translate_y", min(_MOST_SHIFT, height)))
     from_columns += jnp.round(amount("translate_x", min(_MOST_SHIFT, width)))
-    return _like(sample(x, from_rows, from_columns, linear=linear), x)
+    return in_dtype_of(sample(x, from_rows, from_columns, linear=linear), x)
 
 
 def recolor(x: Array, change: Array, strength: Array, white: ArrayLike | None = None) -> Array:
     """The images after those of their changes that are in `RECOLORINGS`."""
     change, strength = change[:, None, None, None], strength[:, None, None, None]
-    black, top = _black_and_white(x, white)
+    black, top = black_and_white(x, white)
     step = (top - black) / 255
     levels = (widen(as_float(x)) - black) / step
     grey = _grey(levels)
@@ -102,7 +102,9 @@ def recolor(x: Array, change: Array, strength: Array, white: ArrayLike | None = 
     }
     for name, result in results.items():
         levels = jnp.where(change == CHANGES.index(name), result, levels)
-    return jnp.where(change < len(MOVES), x, _like(jnp.clip(levels, 0, 255) * step + black, x))
+    return jnp.where(
+        change < len(MOVES), x, in_dtype_of(jnp.clip(levels, 0, 255) * step + black, x)
+    )
 
 
 def _grey(levels: Array) -> Array:
