@@ -14,6 +14,7 @@ import jaxcnn as jc
 from jaxcnn.kernels import paired
 from jaxcnn.kernels.activations import ACTIVATIONS
 from jaxcnn.kernels.block import Block, Measure
+from jaxcnn.kernels.chain import Chain
 from jaxcnn.kernels.compiler import kernel, machine
 from jaxcnn.kernels.compiler.function import current
 from jaxcnn.kernels.layer_norm import LayerNorm
@@ -104,6 +105,9 @@ class Case:
 
         with cases.any_blocks(*self.blocks):
             caught = launches_of(both, varied, operands)
+            if isinstance(function, Chain):
+                # A model's first layer has a kernel of its own, since its input needs no gradient.
+                caught += launches_of(both, {"kernel": varied["kernel"]}, operands)
         assert caught
         return caught
 

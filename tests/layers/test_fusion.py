@@ -254,7 +254,7 @@ def test_bfloat16_stays_near_float32(seed):
 def test_any_two_neighbours_keep_their_order():
     layers = [jc.batch_norm(), jc.group_norm(2), jc.layer_norm(), jc.relu(), jc.gelu()]
     layers += [jc.dropout(0.3), jc.conv(4, (2,)), jc.max_pool((2,), stride=1, padding="same")]
-    layers += [jc.residual(jc.avg_pool((1,)))]
+    layers += [jc.residual(jc.avg_pool((1,))), jc.residual(jc.conv(4, (2,))), jc.max_pool((2,))]
     x = jnp.asarray(normal(2, 5, 4))
     for pair in itertools.product(layers, repeat=2):
         model = jc.serial(*pair)
