@@ -31,6 +31,12 @@ MUTANTS = [
         "layers/test_precision.py -k gate",
     ),
     (
+        "core/container.py",
+        "fingerprint, structure, *leaves",
+        "fingerprint, structure",
+        "core/test_init.py -k own_input",
+    ),
+    (
         "core/fingerprint.py",
         "if type(value) is tuple:",
         "if type(value) in (tuple, list):",
@@ -101,6 +107,12 @@ MUTANTS = [
         "layers/test_transformations.py -k batch_norm",
     ),
     (
+        "kernels/cells.py",
+        "d_candidate * reset]",
+        "d_candidate]",
+        "kernels/test_recurrence.py -k gru",
+    ),
+    (
         "kernels/compiler/control.py",
         "first_lanes(width - whole)",
         "first_lanes(width - whole + 1)",
@@ -169,6 +181,13 @@ MUTANTS = [
         "kernels/test_pool.py -k keeps_nan",
     ),
     (
+        "kernels/recurrence.py",
+        "walk.steps(not self.reverse)",
+        "walk.steps(self.reverse)",
+        "kernels/test_recurrence.py -k lstm",
+    ),
+    ("kernels/resize.py", "_BORDER = 2", "_BORDER = 1", "layers/test_augmentation.py -k scipy"),
+    (
         "kernels/stream/partials.py",
         "gap * (offsets + moved)",
         "gap * moved",
@@ -179,6 +198,12 @@ MUTANTS = [
         "for axis in range(1, 4):",
         "for axis in range(2, 4):",
         "kernels/test_conv.py -k direct_method",
+    ),
+    (
+        "kernels/upsample.py",
+        "margin = factor // 2 if",
+        "margin = factor // 3 if",
+        "kernels/test_upsample.py -k upsampling",
     ),
     (
         "layers/base.py",
@@ -246,7 +271,14 @@ MUTANTS = [
         "outside[..., None]) if False else maps",
         "training/test_augment.py -k any_encoding",
     ),
+    (
+        "training/augment.py",
+        "-radius) / alpha",
+        "-radius) * alpha",
+        "training/test_augment.py -k beta",
+    ),
     ("training/batches.py", "[*seed, epoch]", "seed", "training/test_fit.py -k shuffle"),
+    ("training/carry.py", "[*large, *map(", "[*map(", "training/test_divergence.py -k every_float"),
     (
         "training/checkpoint.py",
         "patience < header.patience",
