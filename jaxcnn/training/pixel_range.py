@@ -1,6 +1,7 @@
 """Noticing images that have been scaled already, before a model scales them from 0–255 again."""
 
-from collections.abc import Callable
+import collections
+from collections.abc import Callable, Collection
 
 import jax
 import jax.numpy as jnp
@@ -30,29 +31,26 @@ def check_pixel_range(
     Arrays are judged as a whole, so they may hold any number of dark images, and a stream by its
     first batch.
     """
-    scalers = [(path, layer) for path, layer in walk(model) if _takes_bytes(layer.core.op)]
-    if not scalers:
-        return
-    batch = _scaled_batch(batches)
+    scalers = {path: layer for path, layer in walk(model) if _takes_bytes(layer.core.op)}
+    batch = _scaled_batch(batches) if scalers else None
     if batch is None:
         return
     # The augmentation, or the model itself, may bring them back to 0–255.
-    path, layer = scalers[0]
-    pixels = _input_at(model, path, (augment(batch) if augment else batch)[0])
-    if _looks_scaled(pixels):
-        raise ValueError(
-            f"The images seem to be scaled already: they run from {pixels.min():.3g} to "
-            f"{pixels.max():.3g}. The model takes 0–255, and scales them itself with {layer} at "
-            f"{path!r}. Pass them unscaled, as in x * 255 for images from 0 to 1, or take that "
-            f"layer out with jc.replace. If they really are this dark, pass them as uint8."
-        )
+    x, _ = augment(batch) if augment else batch
+    for path, pixels in _values_reaching(model, scalers, x).items():
+        if _looks_scaled(pixels):
+            raise ValueError(
+                f"The images seem to be scaled already: they run from {pixels.min():.3g} to "
+                f"{pixels.max():.3g}. The model takes 0–255, and scales them itself with "
+                f"{scalers[path]} at {path!r}. Pass them unscaled, as in x * 255 for images from 0 "
+                f"to 1, or take that layer out with jc.replace. If they really are this dark, pass "
+                f"them as uint8."
+            )
 
 
 def _takes_bytes(op: ops.Op | None) -> bool:
     """Whether `op` brings values from 0 to 255 down to about 1."""
     match op:
-        case ops.Rescale(factor=jax.core.Tracer()) | ops.Normalize(std=jax.core.Tracer()):
-            return False
         case ops.Rescale():
             return bool(1 / 257 < np.asarray(op.factor) < 1 / 126)
         case ops.Normalize():
@@ -89,18 +87,19 @@ def _looks_scaled(x: np.ndarray) -> bool:
     return bool(x.max() <= _BRIGHTEST_SCALED and (x % 1).any())
 
 
-def _input_at(model: Layer, path: str, x: PyTree) -> np.ndarray:
-    """What reaches the layer at `path`. Nothing after it is compiled or run."""
+def _values_reaching(model: Layer, paths: Collection[str], x: PyTree) -> dict[str, np.ndarray]:
+    """All that each of the layers at `paths` is given. Nothing after them is compiled or run."""
+    seen: dict[str, list[np.ndarray]] = collections.defaultdict(list)
 
-    def run(x: PyTree) -> PyTree:
-        seen = []
+    def note(path: str, x: PyTree, y: PyTree) -> PyTree:
+        # A callback, since the layer may run inside a scan or a vmap.
+        jax.debug.callback(seen[path].append, x)
+        return y
 
-        def note(path: str, x: PyTree, y: PyTree) -> PyTree:
-            seen.append(x)
-            return y
-
+    def run(x: PyTree) -> None:
         params, state = jax.tree.map(jnp.zeros_like, init_shapes(model, x))
-        run_tapped(model, params, state, x, eval_mode(jax.random.key(0)), [path], note)
-        return seen[0]
+        run_tapped(model, params, state, x, eval_mode(jax.random.key(0)), paths, note)
 
-    return np.asarray(jax.jit(run)(x))
+    jax.jit(run)(x)
+    jax.effects_barrier()
+    return {path: np.concatenate(parts, axis=None) for path, parts in seen.items() if parts}

@@ -1,5 +1,6 @@
 """Images that are scaled twice give wrong answers and no error, unless they are noticed."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -61,6 +62,8 @@ def test_evaluate_and_streams_notice():
         jc.rescale(1 / 127.5, -1),
         jc.normalize([124], [58]),
         jc.serial(jc.random_flip(), jc.resize(4), jc.frozen(MODEL)),
+        jc.module(lambda m, x: jax.vmap(m.each)(x[:, None]), each=jc.rescale(1 / 255)),
+        jc.parallel(jc.serial(jc.rescale(255), MODEL), MODEL),
         jc.module(lambda m, x: m.inner(x), inner=jc.features(MODEL, "flatten_0")),
     ],
 )
