@@ -22,10 +22,11 @@ def densenet(classes: int = 1000, *, depths: Sequence[int], growth: int = 32) ->
     )
     layer = parallel(old=identity(), new=new_channels)
 
-    channels, stages = 2 * growth, []
+    channels = 2 * growth
     stem = serial(
         **conv_unit(channels, 7, relu(), stride=2).children, pool=max_pool(3, stride=2, padding=1)
     )
+    stages: list[Layer] = []
     for depth in depths:
         parts = {}
         if stages:

@@ -4,15 +4,12 @@ import math
 
 from jax.typing import ArrayLike
 
-from jaxcnn.core.combinators import serial
 from jaxcnn.core.layer import Layer
 from jaxcnn.core.settings import require_number
 from jaxcnn.layers.activations import silu
 from jaxcnn.layers.attention import squeeze_excite
-from jaxcnn.layers.dropout import dropout
-from jaxcnn.layers.pool import global_avg_pool
-from jaxcnn.models.blocks import classifier, conv_unit
-from jaxcnn.models.inverted_residual import Stage, inverted_residual_stages, scale_channels
+from jaxcnn.models.blocks import classifier
+from jaxcnn.models.inverted_residual import Stage, mobile_body, scale_channels
 
 
 def efficientnet(
@@ -42,16 +39,9 @@ def efficientnet(
         stage(192, 5, stride=2, expansion=6, blocks=4),
         stage(320, 3, stride=1, expansion=6, blocks=1),
     ]
-    stem = scale_channels(32, width)
-    neck = serial(
-        expand=conv_unit(scale_channels(1280, width), 1, silu()),
-        pool=global_avg_pool(),
-        drop=dropout(rate),
-    )
-    body = serial(
-        stem=conv_unit(stem, 3, silu(), stride=2),
-        **inverted_residual_stages(stages, stem, width, path_rate=path_rate),
-        neck=neck,
+    stem, neck = scale_channels(32, width), scale_channels(1280, width)
+    body = mobile_body(
+        stages, width, stem=stem, neck=neck, activation=silu(), rate=rate, path_rate=path_rate
     )
     return classifier(body, classes)
 

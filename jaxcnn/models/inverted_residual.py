@@ -10,7 +10,9 @@ from jax.typing import ArrayLike
 from jaxcnn.core.combinators import residual, serial
 from jaxcnn.core.layer import Layer
 from jaxcnn.core.settings import require_number
-from jaxcnn.layers.dropout import drop_path
+from jaxcnn.layers.dense import dense
+from jaxcnn.layers.dropout import drop_path, dropout
+from jaxcnn.layers.pool import global_avg_pool
 from jaxcnn.models.blocks import conv_unit, numbered
 
 
@@ -37,6 +39,31 @@ def round_channels(channels: float) -> int:
 def scale_channels(channels: int, width: float) -> int:
     require_number("width", width, 0, above=True)
     return round_channels(channels * width)
+
+
+def mobile_body(
+    stages: Sequence[Stage],
+    width: float,
+    *,
+    stem: int,
+    neck: int,
+    activation: Layer,
+    rate: ArrayLike,
+    hidden: int | None = None,
+    path_rate: ArrayLike | None = None,
+    epsilon: float = 1e-5,
+) -> Layer:
+    """The stages, between a stem and a pooled neck with those numbers of channels."""
+    return serial(
+        stem=conv_unit(stem, 3, activation, stride=2, epsilon=epsilon),
+        **inverted_residual_stages(stages, stem, width, path_rate=path_rate, epsilon=epsilon),
+        neck=serial(
+            expand=conv_unit(neck, 1, activation, epsilon=epsilon),
+            pool=global_avg_pool(),
+            **({"hidden": dense(hidden, activation)} if hidden else {}),
+            drop=dropout(rate),
+        ),
+    )
 
 
 def inverted_residual_stages(

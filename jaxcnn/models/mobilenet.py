@@ -4,20 +4,11 @@ from collections.abc import Sequence
 
 from jax.typing import ArrayLike
 
-from jaxcnn.core.combinators import serial
 from jaxcnn.core.layer import Layer
 from jaxcnn.layers.activations import hard_sigmoid, hard_silu, relu, relu6
 from jaxcnn.layers.attention import squeeze_excite
-from jaxcnn.layers.dense import dense
-from jaxcnn.layers.dropout import dropout
-from jaxcnn.layers.pool import global_avg_pool
-from jaxcnn.models.blocks import classifier, conv_unit
-from jaxcnn.models.inverted_residual import (
-    Stage,
-    inverted_residual_stages,
-    round_channels,
-    scale_channels,
-)
+from jaxcnn.models.blocks import classifier
+from jaxcnn.models.inverted_residual import Stage, mobile_body, round_channels, scale_channels
 
 
 def mobilenet_v2(classes: int = 1000, *, width: float = 1.0, rate: ArrayLike = 0.2) -> Layer:
@@ -31,17 +22,8 @@ def mobilenet_v2(classes: int = 1000, *, width: float = 1.0, rate: ArrayLike = 0
         Stage(160, 3, 2, [6] * 3, relu6()),
         Stage(320, 3, 1, [6], relu6()),
     ]
-    stem = scale_channels(32, width)
-    neck = serial(
-        expand=conv_unit(scale_channels(1280, max(1, width)), 1, relu6()),
-        pool=global_avg_pool(),
-        drop=dropout(rate),
-    )
-    body = serial(
-        stem=conv_unit(stem, 3, relu6(), stride=2),
-        **inverted_residual_stages(stages, stem, width),
-        neck=neck,
-    )
+    stem, neck = scale_channels(32, width), scale_channels(1280, max(1, width))
+    body = mobile_body(stages, width, stem=stem, neck=neck, activation=relu6(), rate=rate)
     return classifier(body, classes)
 
 
@@ -83,19 +65,15 @@ def mobilenet_v3_large(
 def _v3_body(
     stages: Sequence[Stage], width: float, hidden: int, rate: ArrayLike, epsilon: float
 ) -> Layer:
-    stem = max(16, scale_channels(16, width))
-    neck = serial(
-        expand=conv_unit(
-            scale_channels(6 * stages[-1].features, width), 1, hard_silu(), epsilon=epsilon
-        ),
-        pool=global_avg_pool(),
-        hidden=dense(hidden, hard_silu()),
-        drop=dropout(rate),
-    )
-    return serial(
-        stem=conv_unit(stem, 3, hard_silu(), stride=2, epsilon=epsilon),
-        **inverted_residual_stages(stages, stem, width, epsilon=epsilon),
-        neck=neck,
+    return mobile_body(
+        stages,
+        width,
+        stem=max(16, scale_channels(16, width)),
+        neck=scale_channels(6 * stages[-1].features, width),
+        activation=hard_silu(),
+        rate=rate,
+        hidden=hidden,
+        epsilon=epsilon,
     )
 
 

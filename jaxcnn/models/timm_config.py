@@ -139,7 +139,7 @@ def _class_names(labels: list[str] | dict[str, str] | None, outputs: int) -> lis
     if isinstance(labels, dict):  # By number, and maybe with gaps.
         if max(map(int, labels), default=outputs) >= outputs:
             return None
-        labels = [labels.get(str(number), number) for number in range(outputs)]
+        labels = [labels.get(number, number) for number in map(str, range(outputs))]
     return [str(label) for label in labels] if labels and len(labels) == outputs else None
 
 
