@@ -85,6 +85,8 @@ REALISTIC = [
     (square(13, 3, 8, 16, stride=2), 7),
     (square(11, 3, 40, 40, groups=40), 7),
     (square(12, 3, 96, 96, groups=2), 3),
+    (square(12, 5, 3, 70), 3),
+    (square(7, 3, 1500, 2, stride=2), 3),
     (square(9, 3, 136, 136, groups=34), 3),
     (square(9, 3, 24, 24, stride=2, groups=3), 3),
     (square(5, 1, 1100, 300), 2),

@@ -20,7 +20,7 @@ from jaxcnn.kernels.compiler import (
     vectors_in,
     when,
 )
-from jaxcnn.kernels.conv import direct, rule, winograd
+from jaxcnn.kernels.conv import direct, narrow, rule, winograd
 from jaxcnn.kernels.conv.problem import Convolution, Direction
 from jaxcnn.kernels.conv.stencil import Patches, Stencil
 from jaxcnn.kernels.conv.weights import for_input_gradient, weights_of
@@ -56,7 +56,8 @@ def solve(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
 def gather(stencil: Stencil, source: Source, weights: Pointer, sink: Sink) -> None:
     """Compute the stencil's targets. A task is one patch."""
     blocks = rule.for_gather(stencil)
-    method = (winograd if blocks.tile else direct).Gather(stencil, blocks, source, weights)
+    algorithm = winograd if blocks.tile else narrow if stencil.is_narrow else direct
+    method = algorithm.Gather(stencil, blocks, source, weights)
     patches = Patches(stencil, blocks)
     sink.begin(patches.phases * patches.boxes)
     for task in tasks(patches.columns * patches.boxes, stencil.multiplications):

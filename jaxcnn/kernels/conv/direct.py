@@ -120,7 +120,9 @@ def _spread_groups(image: Image, extent: Sizes, width: Index, step: Index, *, si
             )
 
 
-class _Direct:
+class Direct:
+    """What the methods share that read staged pixels through two tables."""
+
     def __init__(self, stencil: Stencil, blocks: Blocks, source: Source) -> None:
         self.stencil, self.blocks = stencil, blocks
         self.staging, self.lookahead = Staging(stencil, blocks, source), Lookahead()
@@ -145,17 +147,15 @@ class _Direct:
             last = last * most + (length - 1)
         return self._pixels, (index(math.prod(extent)) > 0).choose(last + 1, 0)
 
-    def term_table(self, terms: Terms, key: Index) -> tuple[Pointer, Size]:
-        """How far from there each term reads."""
+    def term_table(self, terms: Terms, key: Index, step: int) -> tuple[Pointer, Size]:
+        """How far from there each term reads, if its sources are `step` apart."""
         with when(changed(key)):
             gaps = [axis.gap for axis in self.stencil.axes]
-            list_offsets(
-                self._terms, terms.extent, (*self._steps(gaps)[1:], self.staging.source_step)
-            )
+            list_offsets(self._terms, terms.extent, (*self._steps(gaps)[1:], step))
         return self._terms, math.prod(terms.extent)
 
 
-class Gather(_Direct):
+class Gather(Direct):
     """Computes patches of a stencil's targets."""
 
     def __init__(self, stencil: Stencil, blocks: Blocks, source: Source, weights: Pointer) -> None:
@@ -176,12 +176,12 @@ class Gather(_Direct):
             with when(changed(key)):
                 target = Image.dense(self.packed, terms.extent, self.pitch)
                 pack(target, self.weights, self.stencil, self.blocks, patch, terms)
-            offsets = self.term_table(terms, key)
+            offsets = self.term_table(terms, key, self.staging.source_step)
             self.staging.look_past(self.lookahead, patch, number, self.weights, self.chances)
             self.product(sums, self.staging.image.data, pixels, offsets, packed, adds=number)
 
 
-class Correlate(_Direct):
+class Correlate(Direct):
     """Sums a block of a kernel's gradient over patches."""
 
     def __init__(self, stencil: Stencil, blocks: Blocks, source: Source) -> None:
@@ -197,7 +197,7 @@ class Correlate(_Direct):
     def add(self, patch: Patch, terms: Terms, gradient: Image, key: Index, adds: Index) -> None:
         extent = self.extent(patch)
         self.staging.load(patch, terms, extent)
-        tables = self.term_table(terms, key), self.pixel_table(extent)
+        tables = self.term_table(terms, key, self.staging.source_step), self.pixel_table(extent)
         sums, factors = Rows(self._sums, self.pitch), Rows(gradient.data, self.pitch)
         self.product(sums, self.staging.image.data, *tables, factors, adds)
 

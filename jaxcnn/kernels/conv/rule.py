@@ -36,7 +36,10 @@ Estimate = Callable[[Stencil, Blocks], tuple[float, Blocks]]
 
 
 def for_gather(stencil: Stencil) -> Blocks:
-    return _cheapest(target(), stencil, _gather_cost)
+    # Narrow stencils have their own direct method.
+    return _cheapest(
+        target(), replace(stencil, exact=stencil.exact or stencil.is_narrow), _gather_cost
+    )
 
 
 def for_correlate(stencil: Stencil) -> Blocks:

@@ -119,6 +119,11 @@ class Stencil:
         return cls(axes, groups, sources // groups, targets // groups, False, backward, exact, unit)
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether the targets would leave most of a vector empty, and the sources would not."""
+        return not self.channelwise and 4 * self.targets <= lanes() <= self.sources
+
+    @property
     def source_size(self) -> Ints:
         return tuple(axis.source for axis in self.axes)
 
