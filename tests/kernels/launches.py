@@ -161,6 +161,7 @@ EACH_KIND = [
     convolution_case(cases.square(5, 3, 19, 19, groups=19), dtype=jnp.bfloat16),
     convolution_case(cases.square(5, 3, 22, 22, groups=11)),
     convolution_case(cases.square(5, 3, 21, 1)),
+    convolution_case(cases.square(5, 1, 38, 18), dtype=jnp.bfloat16),
     pool_case(_square_pool(7, 3, 2, "max"), 21, Prologue(dropout=True)),
     pool_case(_square_pool(5, 2, 2, "mean"), 3, dtype=jnp.float16),
     Case(Block(Prologue("batch", group_size=3, skip=True, activation="silu")), (37, 21)),

@@ -98,6 +98,13 @@ def test_the_blocks_that_the_rule_picks(conv, batch):
     check_convolution(conv, batch)
 
 
+@pytest.mark.parametrize(
+    "conv", [square(7, 1, 38, 21), square(9, 1, 300, 530, stride=2), square(9, 3, 70, 18, stride=2)]
+)
+def test_bfloat16_products(conv):
+    check_convolution(conv, 3, dtype=jnp.bfloat16)
+
+
 def test_those_shapes_reach_both_methods_in_both_orders():
     for choose in (rule.for_gather, rule.for_correlate):
         stencils = [Stencil.of(*case) for case in REALISTIC]

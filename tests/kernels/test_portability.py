@@ -59,6 +59,8 @@ def test_the_cases_reach_every_routine():
     modules = launches.modules_of(launches_in(launches.EACH_KIND))
     reached = {name.removeprefix("jaxcnn_").rpartition("_")[0] for name in modules}
     assert written
+    if not processor.target().pair_product:
+        written.remove("pair_up")
     assert written - reached == set(), "Add a case to `launches.EACH_KIND`."
 
 

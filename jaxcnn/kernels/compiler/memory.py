@@ -12,7 +12,6 @@ from jaxcnn.kernels.compiler.vectors import (
     splat,
     suffix,
     vector_of,
-    where,
 )
 
 _ELEMENTS = {
@@ -123,9 +122,7 @@ class Pointer(Value):
         if self.dtype == "float32":
             return values.name
         if self.dtype == "bfloat16":
-            # To nearest, with ties to even. A NaN's own bits could carry into its sign.
-            bits = where(values.is_nan(), float("nan"), values).bits()
-            return compute(f"trunc {(bits + (((bits >> 16) & 1) + 0x7FFF)) >> 16} to {kind}")
+            return compute(f"trunc {values.to_bfloat16() >> 16} to {kind}")
         conversion = "fptrunc" if self.dtype == "float16" else "fptoui"
         return compute(f"{conversion} {values} to {kind}")
 

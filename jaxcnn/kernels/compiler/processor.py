@@ -23,6 +23,12 @@ class Processor:
     registers: int
 
     @property
+    def pair_product(self) -> str | None:
+        """The intrinsic that multiplies pairs of bfloat16 values and adds both to a float32."""
+        has_one = "+avx512bf16" in self.features and self.lanes == 16
+        return "llvm.x86.avx512bf16.dpbf16ps.512" if has_one else None
+
+    @property
     def has_huge_pages(self) -> bool:
         return "linux" in self.triple
 
@@ -56,7 +62,9 @@ def host() -> Processor | None:
         return None
     features = llvm.get_host_cpu_features()
     if limit == "avx512" and all(map(features.get, _AVX2_NEEDS + _AVX512_NEEDS)):
-        return replace(AVX512, triple=triple)
+        return replace(
+            AVX512, triple=triple, features="+avx512bf16" if features.get("avx512bf16") else ""
+        )
     return replace(AVX2, triple=triple) if all(map(features.get, _AVX2_NEEDS)) else None
 
 

@@ -92,6 +92,23 @@ class Vector(_Lanes):
     def bits(self) -> "Words":
         return Words(compute(f"bitcast {self} to {vector_of('i32')}"))
 
+    def to_bfloat16(self) -> "Words":
+        """The nearest bfloat16, with ties to even, in the high half of each word."""
+        # A NaN's own bits could carry into its sign.
+        bits = where(self.is_nan(), float("nan"), self).bits()
+        return (bits + (((bits >> 16) & 1) + 0x7FFF)) & 0xFFFF0000
+
+    def paired_with(self, other: "Vector") -> "Vector":
+        """Both as bfloat16, side by side in each lane. Only `plus_pair_products` can read that."""
+        return (self.to_bfloat16() ^ (other.to_bfloat16() >> 16)).as_floats()
+
+    def plus_pair_products(self, a: "Vector", b: "Vector") -> "Vector":
+        halves = f"<{2 * lanes()} x bfloat>"
+        first, second = (f"{halves} {compute(f'bitcast {v} to {halves}')}" for v in (a, b))
+        return Vector(
+            compute(f"call {self.type} @{target().pair_product}({self}, {first}, {second})")
+        )
+
     def shuffle(self, lanes: Iterable[int], other: "Vector | None" = None) -> "Vector":
         """Pick lanes by number. Those of `other` follow this vector's."""
         second = self if other is None else other

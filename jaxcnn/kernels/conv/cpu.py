@@ -1,6 +1,7 @@
 """Convolution on a CPU: the tasks of its output or input gradient, and of its kernel's gradient."""
 
 import math
+from dataclasses import replace
 
 import jax
 from jax import Array
@@ -11,9 +12,11 @@ from jaxcnn.kernels.compiler import (
     Pointer,
     Variable,
     grid,
+    lanes,
     launch,
     loop,
     routine,
+    target,
     tasks,
     unravel,
     vector,
@@ -55,6 +58,8 @@ def solve(a: Array, b: Array, direction: Direction, conv: Convolution) -> Array:
 
 def gather(stencil: Stencil, source: Source, weights: Pointer, sink: Sink) -> None:
     """Compute the stencil's targets. A task is one patch."""
+    if _can_pair(stencil, source) and stencil.sources % 2 == 0 and not stencil.is_narrow:
+        stencil = replace(stencil, in_pairs=True)
     blocks = rule.for_gather(stencil)
     algorithm = winograd if blocks.tile else narrow if stencil.is_narrow else direct
     method = algorithm.Gather(stencil, blocks, source, weights)
@@ -81,10 +86,12 @@ def correlate(
 
     A task sums one block of the weights over a share of the boxes.
     """
+    if _can_pair(stencil, source) and max(stencil.most_taps) == 1:
+        stencil = replace(stencil, in_pairs=True)
     blocks = rule.for_correlate(stencil)
     method = (winograd if blocks.tile else direct).Correlate(stencil, blocks, source)
     patches, splits = Patches(stencil, blocks), blocks.splits
-    staged = Image.in_scratch(blocks.box, pitch_for(blocks.targets))
+    staged = Image.in_scratch(blocks.box, pitch_for(blocks.targets), spare_pixels=1)
     ragged = is_ragged(stencil.targets, blocks.targets)
     weights = math.prod(axis.size for axis in stencil.axes) * stencil.sources * gradient.channels
     kernels = Partials(splits, 1, weights) if splits > 1 else None
@@ -122,12 +129,17 @@ def correlate(
                     gradient.image, *following, blocks.targets, method.chances
                 )
             method.add(patch, terms, staged, task % math.prod(counts[1:]), number - first)
-        target = weights_of(result_of(split), stencil, start, terms)
-        copy(target, method.result(start, terms), terms.extent, width, ragged=ragged)
+        result = weights_of(result_of(split), stencil, start, terms)
+        copy(result, method.result(start, terms), terms.extent, width, ragged=ragged)
     if kernels:
         kernels.add_up_into(buffers["d_kernel"])
     if biases:
         biases.add_up_into(buffers["d_bias"])
+
+
+def _can_pair(stencil: Stencil, source: Source) -> bool:
+    is_dense = not stencil.channelwise and stencil.sources >= lanes()
+    return is_dense and source.image.data.dtype == "bfloat16" and bool(target().pair_product)
 
 
 @routine

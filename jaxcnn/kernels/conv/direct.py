@@ -23,10 +23,19 @@ from jaxcnn.kernels.compiler import (
     unravel,
     when,
 )
-from jaxcnn.kernels.conv.product import MOST_ROWS, Product, Rows, list_offsets, new_table
+from jaxcnn.kernels.conv.product import MOST_ROWS, Product, Rows, list_offsets, new_table, pair_up
 from jaxcnn.kernels.conv.stencil import Blocks, Patch, Stencil
 from jaxcnn.kernels.conv.weights import Terms, look_at_weights, pack
-from jaxcnn.kernels.stream.images import Box, Image, Sizes, box_counts, is_ragged, pitch_for, sweep
+from jaxcnn.kernels.stream.images import (
+    Box,
+    Image,
+    Sizes,
+    box_counts,
+    fill,
+    is_ragged,
+    pitch_for,
+    sweep,
+)
 from jaxcnn.kernels.stream.lookahead import Lookahead
 from jaxcnn.kernels.stream.source import Source
 
@@ -109,6 +118,13 @@ class Staging:
         return Box(corner, reach, *channels, self.blocks.spacing(self.stencil))
 
 
+def _pair_halves(image: Image, pixels: Size, width: Size) -> None:
+    """Pair the first half of a run of pixels with the second, and an odd one out with zeros."""
+    half = ceil_div(pixels, 2)
+    fill(image.moved((0, 0, 0, pixels)), (1, 1, 1, 1), width, ragged=False)
+    pair_up(image, image, half * image.steps[-1], (1, 1, 1, half), width)
+
+
 @routine
 def _spread_groups(image: Image, extent: Sizes, width: Index, step: Index, *, size: int) -> None:
     """Give each pixel `size` copies. In copy `n`, each lane has the `n`th source of its group."""
@@ -163,7 +179,7 @@ class Gather(Direct):
         self.weights, self.packed = weights, scratch((self.most_terms + lanes()) * self.pitch)
         self.sums = Image.in_scratch(blocks.box, self.pitch, spare_pixels=MOST_ROWS)
         self.product = Product(
-            self.most_pixels, blocks.targets, stencil.channelwise, self.lookahead
+            self.most_pixels, blocks.targets, stencil.channelwise, self.lookahead, stencil.in_pairs
         )
         self.chances = self.product.steps
 
@@ -173,12 +189,21 @@ class Gather(Direct):
         for number in loop(self.staging.count):
             terms, key = self.staging.terms(patch, number), patch.key * self.staging.count + number
             self.staging.load(patch, terms, patch.box.extent)
+            paired = terms._replace(sources=terms.sources // 2) if self.stencil.in_pairs else terms
+            if self.stencil.in_pairs:
+                staged = self.staging.image
+                pair_up(staged, staged, paired.sources, self.staging.size, paired.sources)
             with when(changed(key)):
-                target = Image.dense(self.packed, terms.extent, self.pitch)
-                pack(target, self.weights, self.stencil, self.blocks, patch, terms)
-            offsets = self.term_table(terms, key, self.staging.source_step)
+                self._pack(patch, terms, paired)
+            offsets = self.term_table(paired, key, self.staging.source_step)
             self.staging.look_past(self.lookahead, patch, number, self.weights, self.chances)
             self.product(sums, self.staging.image.data, pixels, offsets, packed, adds=number)
+
+    def _pack(self, patch: Patch, terms: Terms, paired: Terms) -> None:
+        weights, pairs = (Image.dense(self.packed, t.extent, self.pitch) for t in (terms, paired))
+        pack(weights, self.weights, self.stencil, self.blocks, patch, terms)
+        if self.stencil.in_pairs:
+            pair_up(pairs, weights, paired.sources * self.pitch, paired.extent, patch.box.width)
 
 
 class Correlate(Direct):
@@ -187,7 +212,9 @@ class Correlate(Direct):
     def __init__(self, stencil: Stencil, blocks: Blocks, source: Source) -> None:
         super().__init__(stencil, blocks, source)
         self._sums = scratch((self.most_terms + MOST_ROWS) * self.pitch)
-        self.product = Product(self.most_terms, blocks.targets, stencil.channelwise, self.lookahead)
+        self.product = Product(
+            self.most_terms, blocks.targets, stencil.channelwise, self.lookahead, stencil.in_pairs
+        )
         self.chances = self.product.steps
 
     def extent(self, patch: Patch) -> tuple:
@@ -197,9 +224,15 @@ class Correlate(Direct):
     def add(self, patch: Patch, terms: Terms, gradient: Image, key: Index, adds: Index) -> None:
         extent = self.extent(patch)
         self.staging.load(patch, terms, extent)
-        tables = self.term_table(terms, key, self.staging.source_step), self.pixel_table(extent)
+        table, pixels = self.pixel_table(extent)
+        if self.stencil.in_pairs:
+            # With one tap, both images are plain runs of pixels.
+            _pair_halves(self.staging.image, pixels, terms.sources)
+            _pair_halves(gradient, pixels, patch.box.width)
+            pixels = ceil_div(pixels, 2)
+        rows = self.term_table(terms, key, self.staging.source_step)
         sums, factors = Rows(self._sums, self.pitch), Rows(gradient.data, self.pitch)
-        self.product(sums, self.staging.image.data, *tables, factors, adds)
+        self.product(sums, self.staging.image.data, rows, (table, pixels), factors, adds)
 
     def result(self, patch: Patch, terms: Terms) -> Image:
         return Image.dense(self._sums, terms.extent, self.pitch)

@@ -26,7 +26,7 @@ from jaxcnn.kernels.compiler import (
     when,
 )
 from jaxcnn.kernels.compiler.processor import Processor
-from jaxcnn.kernels.stream.images import Sizes
+from jaxcnn.kernels.stream.images import Image, Sizes, sweep
 from jaxcnn.kernels.stream.lookahead import Lookahead, fetch_some
 
 #: Each row of a block needs a general register. Sums and tables need this many rows to spare.
@@ -67,6 +67,13 @@ def list_offsets(table: Pointer, extent: Sizes, steps: Sizes) -> None:
         (table + entry.value + spare).write(0)
 
 
+@routine
+def pair_up(pairs: Image, first: Image, gap: Index, extent: Sizes, width: Index) -> None:
+    """Pair each value with the one `gap` further on, in scratch memory. It can work in place."""
+    for (to, origin), _, _ in sweep((pairs, first), extent, width, ragged=False):
+        to.store(origin.load().paired_with((origin + gap).load()))
+
+
 @functools.lru_cache(maxsize=4096)
 def plan_panels(processor: Processor, rows: int, width: int) -> tuple[float, tuple[Panels, ...]]:
     """The cost for each `i`, in multiply-adds, of the best panels for `rows` by `width` sums."""
@@ -100,6 +107,8 @@ class Product(NamedTuple):
     #: Whether `a` gives a vector of its own to each vector of sums, and not one value to all.
     channelwise: bool
     lookahead: Lookahead
+    #: Whether each value of `a` and `b` is a pair of bfloat16s, made by `pair_up`.
+    in_pairs: bool = False
 
     def __call__(
         self,
@@ -125,6 +134,7 @@ class Product(NamedTuple):
                 height=panels.rows,
                 vectors=panels.vectors,
                 channelwise=self.channelwise,
+                in_pairs=self.in_pairs,
             )
             column += panels.number * panels.vectors * lanes()
 
@@ -155,6 +165,7 @@ def _multiply(
     height: int,
     vectors: int,
     channelwise: bool,
+    in_pairs: bool,
 ) -> None:
     columns = range(0, vectors * lanes(), lanes())
     for panel in loop(panels * (vectors * lanes()), step=vectors * lanes()):
@@ -174,7 +185,10 @@ def _multiply(
                         else [at.broadcast()] * vectors
                     )
                     for total, value, factor in zip(row, values, factors, strict=True):
-                        total.value += value * factor
+                        if in_pairs:
+                            total.value = total.value.plus_pair_products(value, factor)
+                        else:
+                            total.value += value * factor
 
             lines = [sums.data + panel + (first + m) * sums.pitch for m in range(height)]
             cells = [

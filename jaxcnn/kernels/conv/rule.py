@@ -169,7 +169,7 @@ def _shared_out(work: float, tasks: int) -> float:
 def _gather_cost(stencil: Stencil, blocks: Blocks) -> tuple[float, Blocks]:
     boxes, columns, steps = _counts(stencil, blocks)
     points, rows = _tiling(blocks) if blocks.tile else (1, math.prod(blocks.box))
-    depth = blocks.sources * (1 if blocks.tile else math.prod(blocks.taps))
+    depth = blocks.sources * (1 if blocks.tile else math.prod(blocks.taps) / (1 + stencil.in_pairs))
     step = _source_cost(stencil, blocks) + points * _product_cost(rows, blocks.targets, depth)
     # With one block of terms, a thread keeps its weights from box to box.
     packs = boxes * steps if steps > 1 else min(boxes, _THREADS // 2)
@@ -183,7 +183,7 @@ def _correlate_cost(stencil: Stencil, blocks: Blocks) -> tuple[float, Blocks]:
     terms = math.prod(blocks.taps) * blocks.sources
     rows = blocks.sources if blocks.tile else terms
     box = _source_cost(stencil, blocks) + _target_cost(blocks)
-    box += points * _product_cost(rows, blocks.targets, depth)
+    box += points * _product_cost(rows, blocks.targets, depth / (1 + stencil.in_pairs))
 
     def cost(splits: int) -> float:
         reading_back = terms * _vectors(blocks.targets) * _TO_PACK if splits > 1 else 0

@@ -82,6 +82,8 @@ class Stencil:
     exact: bool
     #: Boxes of targets are made of whole ones of this size.
     unit: Ints = (1, 1, 1, 1)
+    #: Whether the direct method takes its terms two at a time, in bfloat16.
+    in_pairs: bool = False
 
     @classmethod
     def of(
