@@ -17,7 +17,7 @@ from jaxcnn.kernels.conv.stencil import Blocks, Stencil
 from jaxcnn.kernels.stream.images import Ints, box_counts, even_part, fit_box, pitch_for
 
 # In float32 values, how much a task may work on: what a core's own cache holds.
-_CACHE = 220_000
+_CACHE = 240_000
 # The most scratch memory for one method, with the gaps between rows.
 _MOST_SCRATCH = 400_000
 # Tasks are sized for this many threads, whatever the machine has.
@@ -25,7 +25,7 @@ _THREADS = 4
 _ENOUGH_TASKS = 32
 
 # For one vector:
-_TO_LOAD = 12  # from an array
+_TO_LOAD = 20  # from an array
 _TO_PACK = 16  # of weights
 _TO_CHANGE = 9  # of a tile's points
 _TO_KEEP = 4  # of sums, out of registers

@@ -73,7 +73,7 @@ class Stencil:
     #: The channels in one group.
     sources: int
     targets: int
-    #: Whether groups are so small that a vector holds several, each with as many sources as targets.
+    #: Whether a vector holds several groups, each with as many sources as targets.
     #: They then count as one group, in which `sources` is still the number that a target reads.
     channelwise: bool
     #: Whether the kernel's last axis is the sources'.
