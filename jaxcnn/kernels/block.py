@@ -48,8 +48,8 @@ class Block:
 
     @property
     def gradient_reads_x(self) -> bool:
-        """Leaving aside a kernel's gradient."""
-        return self.prologue not in (Prologue(), Prologue(skip=True))
+        is_linear = self.prologue in (Prologue(), Prologue(skip=True))
+        return isinstance(self.operation, Convolution) or not is_linear
 
     def plain(self, operands: Arrays) -> Arrays:
         dtype, y = operands["x"].dtype, self.prologue.plain(operands)
@@ -155,7 +155,7 @@ class Block:
 
         names = (name for name in ("x", "skip", "scale", "shift") if name in operands)
         results = {f"d_{name}": operands[name] for name in names}
-        if not self.gradient_reads_x:
+        if self.prologue == Prologue():
             # XLA need not keep it until now.
             operands = operands | {"x": operands["d_y"]}
         return launch(f"{self._name}_gradient", body, operands, results)

@@ -1,33 +1,59 @@
 """A convolution, and a block that follows it, with the values between them kept in the cache."""
 
+import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import jax.numpy as jnp
 
 from jaxcnn.kernels.block import WEIGHTS, Block
 from jaxcnn.kernels.compiler import Buffers, Index, launch
 from jaxcnn.kernels.conv import Convolution, cpu
+from jaxcnn.kernels.conv.pointwise import Pointwise
 from jaxcnn.kernels.conv.stencil import Stencil
 from jaxcnn.kernels.paired import Arrays, Shapes
 from jaxcnn.kernels.pool import Pool
 from jaxcnn.kernels.pool.cpu import pool_box
-from jaxcnn.kernels.stream.images import Box, Image, Ints
-from jaxcnn.kernels.stream.sinks import add_bias
+from jaxcnn.kernels.stream.images import Box, Image, Ints, is_ragged
+from jaxcnn.kernels.stream.sinks import Output, add_bias
 from jaxcnn.kernels.stream.source import Source
 
+_MOST_WEIGHTS, _MOST_CHANNELS = 140_000, 1024
 _THEN = "then_"
 #: Names that only the second block can have, and that need no prefix.
 _SECONDS_OWN = "skip", "winners", "y", "d_y"
 
 
-def can_follow(first: Block, second: Block) -> bool:
+def can_follow(first: Block, second: Block, dtype: Any) -> bool:
     """Whether each box of the first's results is all that a box of the second's needs."""
     if not isinstance(first.operation, Convolution) or second.prologue.dropout:
         return False
     if isinstance(second.operation, Pool):
         conv = first.operation
         return second.operation.is_tiled and conv.window.taps > 1 and not conv.transposed
-    return second.operation is None
+    if isinstance(second.operation, Convolution):
+        return _both_fit(first.operation, second.operation) and dtype == jnp.float32
+    return True
+
+
+def _both_fit(first: Convolution, second: Convolution) -> bool:
+    """Whether the second is pointwise, and one task can keep every weight of both in the cache."""
+    window = second.window
+    is_pointwise = (
+        window.taps == 1
+        and max(window.stride, default=1) == 1
+        and not any(map(any, window.padding))
+    )
+    is_depthwise = first.groups == first.inputs == first.outputs
+    is_simple = (
+        (first.groups == 1 or is_depthwise)
+        and second.groups == 1
+        and not (first.transposed or second.transposed)
+    )
+    weights = math.prod(first.kernel_shape) + math.prod(second.kernel_shape)
+    fits = weights <= _MOST_WEIGHTS and max(second.inputs, second.outputs) <= _MOST_CHANNELS
+    return is_pointwise and is_simple and fits
 
 
 def join_operands(first: Arrays, second: Arrays) -> Arrays:
@@ -43,7 +69,7 @@ class Chain:
 
     @property
     def differentiable(self) -> Collection[str]:
-        return *self.first.differentiable, _joined("scale"), _joined("shift")
+        return *self.first.differentiable, *map(_joined, ("scale", "shift", *WEIGHTS))
 
     @property
     def hints(self) -> Collection[str]:
@@ -101,30 +127,43 @@ class Chain:
 
     def _stencil(self, shape: Ints) -> Stencil:
         assert isinstance(self.first.operation, Convolution)
-        pool = self.second.operation
-        unit = pool.size if isinstance(pool, Pool) else (1, 1, 1, 1)
-        return Stencil.of(self.first.operation, shape[0], unit=unit)
+        then = self.second.operation
+        stencil = Stencil.of(
+            self.first.operation, shape[0], unit=then.size if isinstance(then, Pool) else (1,) * 4
+        )
+        return replace(stencil, then_targets=then.outputs if isinstance(then, Convolution) else 0)
 
 
 class _Epilogue:
     """A sink that puts a convolution's sums through a block."""
 
     def __init__(self, block: Block, buffers: Buffers, stencil: Stencil) -> None:
-        self.bias, self.pool = buffers.get("bias"), block.operation
+        self.bias, self.operation = buffers.get("bias"), block.operation
         # The block's input is never in memory. Any pointer will do.
         self.buffers = _seconds(buffers, buffers["y"])
         channels = stencil.groups * stencil.targets
         self.source = Source(self.buffers, "x", stencil.target_size, channels, block.prologue)
-        self.images = [] if self.pool else [self.source.image, *filter(None, [self.source.skip])]
+        self.images = (
+            [] if self.operation else [self.source.image, *filter(None, [self.source.skip])]
+        )
 
-    def begin(self, parts: int) -> None:
-        pass
+    def begin(self, parts: int, size: Ints) -> None:
+        if isinstance(conv := self.operation, Convolution):
+            self.pointwise = Pointwise(size, self.buffers["kernel"], conv.inputs, conv.outputs)
+            self.output = Output(self.buffers, self.source.size, conv.outputs)
+            self.output.begin(parts, size)
 
     def write(self, values: Image, box: Box, part: Index, ragged: bool) -> None:
         if self.bias is not None:
             add_bias(values, self.bias + box.channel, box, ragged)
-        if isinstance(self.pool, Pool):
-            pool_box(self.pool, values, box, self.source, self.buffers, ragged)
+        if isinstance(self.operation, Pool):
+            pool_box(self.operation, values, box, self.source, self.buffers, ragged)
+        elif self.operation:
+            self.source.load(values, box, ragged, instead=values)
+            width = self.operation.outputs
+            self.output.write(
+                self.pointwise.of(values), box._replace(width=width), part, is_ragged(width)
+            )
         else:
             self.source.load(box.within(self.source.image), box, ragged, instead=values)
 

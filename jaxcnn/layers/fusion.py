@@ -107,8 +107,7 @@ class Pending(Deferred):
     def finish(self) -> Array:
         if not self.steps:
             return self._start()
-        is_per_sample = "layer_norm" in self.steps or "group_norm" in self.steps
-        if self.after and not is_per_sample and can_follow(self.after.block, self.block):
+        if self.after and self._is_chain:
             operands = join_operands(self.after._all_operands(), dict(self.operands))
             return paired.call(Chain(self.after.block, self.block), operands)["y"]
         operands, prologue = self._all_operands(), self.block.prologue
@@ -142,9 +141,15 @@ class Pending(Deferred):
         }
         return replace(start, steps=(*start.steps, step), block=block)._with(**wide)
 
+    @property
+    def _is_chain(self) -> bool:
+        if self.after is None or "layer_norm" in self.steps or "group_norm" in self.steps:
+            return False
+        return can_follow(self.after.block, self.block, self.dtype)
+
     def _closed(self) -> "Pending":
         """This value with no steps pending. A convolution waits, in case it can run with them."""
-        if not isinstance(self.block.operation, Convolution):
+        if self._is_chain or not isinstance(self.block.operation, Convolution):
             return Pending(self.finish())
         start = self._start()
         return Pending(start, after=replace(self, array=start, after=None))

@@ -98,6 +98,12 @@ def chains(draw, activations=SMOOTH):
     size = tuple(
         min(n, draw(st.integers(1, 2 if conv.window.rank == 3 else 4))) for n in conv.output_size
     )
+    if conv.groups == 1 and not conv.transposed and draw(st.booleans()):
+        shape, outputs = (1, *conv.output_size, conv.outputs), draw(st.sampled_from((1, 16, 70)))
+        pointwise = Block(
+            Prologue(norm, activation=activation), Convolution.dense(shape, outputs, None)
+        )
+        return Chain(Block(Prologue(), conv), pointwise)
     if conv.transposed or draw(st.integers(0, 2)) == 0:
         return Chain(
             Block(Prologue(), conv), Block(Prologue(norm, skip=True, activation=activation))

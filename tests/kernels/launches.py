@@ -108,6 +108,7 @@ class Case:
             if isinstance(function, Chain):
                 # A model's first layer has a kernel of its own, since its input needs no gradient.
                 caught += launches_of(both, {"kernel": varied["kernel"]}, operands)
+                caught += launches_of(lambda operands: paired.call(function, operands), operands)
         assert caught
         return caught
 

@@ -1,4 +1,5 @@
 import jax
+import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,7 +16,7 @@ pytestmark = cases.needs_kernels
 @given(chain=cases.chains(), seed=st.integers(0, 99), only_weights=st.booleans())
 def test_values_and_gradients(lanes, registers, chain, seed, only_weights):
     conv, names = chain.first.operation, ("kernel", "bias") if only_weights else None
-    assert can_follow(chain.first, chain.second)
+    assert can_follow(chain.first, chain.second, np.float32)
     operands = cases.operands_for(chain, (3, *conv.input_size, conv.inputs))
     with cases.described(lanes, registers), cases.any_blocks(seed, tiled=seed % 2 == 0):
         alone = jax.jit(lambda operands: paired.call(chain, operands))(operands)

@@ -64,7 +64,7 @@ def gather(stencil: Stencil, source: Source, weights: Pointer, sink: Sink) -> No
     algorithm = winograd if blocks.tile else narrow if stencil.is_narrow else direct
     method = algorithm.Gather(stencil, blocks, source, weights)
     patches = Patches(stencil, blocks)
-    sink.begin(patches.phases * patches.boxes)
+    sink.begin(patches.phases * patches.boxes, blocks.box)
     for task in tasks(patches.columns * patches.boxes, stencil.multiplications):
         column, number = unravel(task, (patches.columns, patches.boxes))
         patch = patches.locate(column, number)

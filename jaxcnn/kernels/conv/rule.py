@@ -69,6 +69,8 @@ def _cheapest(processor: Processor, stencil: Stencil, estimate: Estimate) -> Blo
 
 def candidates(stencil: Stencil) -> Iterator[Blocks]:
     widths = {even_part(stencil.targets, most, lanes()) for most in (16, 32, 64, 128, 256, 512)}
+    if stencil.then_targets:
+        widths = {stencil.targets}
     for tile in (None, *tiles_for(stencil)):
         unit = tuple(map(math.lcm, tile or stencil.unit, stencil.unit))
         in_a_unit = math.prod(unit) // math.prod(tile or (1,))
@@ -109,6 +111,8 @@ def _values(stencil: Stencil, blocks: Blocks, pitch: Callable[[int], int]) -> in
         staged * (targets * blocks.sources if stencil.channelwise else sources)
         + math.prod(blocks.box) * targets
     )
+    if stencil.then_targets:
+        values += (math.prod(blocks.box) + blocks.targets) * pitch(stencil.then_targets)
     if not blocks.tile:
         return values + math.prod(blocks.taps) * blocks.sources * (targets + 1)
     points, tiles = _tiling(blocks)

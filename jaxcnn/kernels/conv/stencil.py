@@ -82,6 +82,8 @@ class Stencil:
     exact: bool
     #: Boxes of targets are made of whole ones of this size.
     unit: Ints = (1, 1, 1, 1)
+    #: If a 1×1 convolution follows in the same task, its targets. A patch then has every channel.
+    then_targets: int = 0
     #: Whether the direct method takes its terms two at a time, in bfloat16.
     in_pairs: bool = False
 

@@ -36,8 +36,8 @@ class Sink(Protocol):
     #: The arrays that `write` reads and writes.
     images: list[Image]
 
-    def begin(self, parts: int) -> None:
-        """Expect the pixels in so many parts. Boxes that differ only in channels share a part."""
+    def begin(self, parts: int, size: Ints) -> None:
+        """Expect so many boxes of at most `size`. Those that differ only in channels count once."""
 
     def write(self, values: Image, box: Box, part: Index, ragged: bool) -> None: ...
 
@@ -53,7 +53,7 @@ class Output:
         self.image = Image.dense(buffers["y"], size, channels)
         self.images = [self.image]
 
-    def begin(self, parts: int) -> None:
+    def begin(self, parts: int, size: Ints) -> None:
         self.moments = Moments(parts, self.channels) if "y_mean" in self.buffers else None
 
     def write(self, values: Image, box: Box, part: Index, ragged: bool) -> None:
@@ -92,7 +92,7 @@ class InputGradient:
         self.d_skip = Image(buffers["d_skip"], source.image.steps) if source.skip else None
         self.images = [self.d_x, source.image] if self.prologue != Prologue() else [self.d_x]
 
-    def begin(self, parts: int) -> None:
+    def begin(self, parts: int, size: Ints = ()) -> None:
         self.sums = Partials(parts, 2, self.source.channels) if self.prologue.norm else None
 
     def write(self, values: Image, box: Box, part: Index, ragged: bool) -> None:
