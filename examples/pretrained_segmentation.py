@@ -43,7 +43,7 @@ def mean_iou(guesses, masks):
 
 
 def main(
-    data=None, name="timm/resnet18.a1_in1k", size=(72, 100), count=384, epochs=3, out=Path("out")
+    data=None, name="timm/resnet18.a1_in1k", size=(54, 74), count=640, epochs=2, out=Path("out")
 ):
     data = data or jc.data.fashion_mnist()
     train = scenes(data.train, count, size, seed=0)
@@ -54,12 +54,12 @@ def main(
         return optax.adam(optax.cosine_onecycle_schedule(epochs * (count // BATCH_SIZE), peak))
 
     # The new decoder learns first, so that its early gradients cannot spoil the encoder.
-    model = jc.models.encoder_unet(jc.models.pretrained(name).model, len(KINDS) + 1, width=8)
+    model = jc.models.encoder_unet(jc.models.pretrained(name).model, len(KINDS) + 1)
     frozen = jc.replace(model, "encoder", jc.frozen)
     first = jc.fit(frozen, adam(1e-2), train, **options)
 
     params, state = jc.transfer(model, KEY, images, first.params, first.state)
-    second = jc.fit(model, adam(3e-3), train, params=params, state=state, **options)
+    second = jc.fit(model, adam(2e-3), train, params=params, state=state, **options)
 
     guesses = {
         "frozen": jc.predict(frozen, first.params, first.state, images).argmax(-1),
