@@ -124,7 +124,8 @@ def _scorer(
     weights, inner = one_tree(params, state), _deciding_leaves(head, head_path)
 
     def run(x: PyTree, taps: dict[str, Tap], unsquash: bool) -> Array:
-        inner_calls, trace = [], get_opaque_trace_state()
+        inner_calls: list[tuple[str, PyTree, PyTree]] = []
+        trace = get_opaque_trace_state()
 
         def before_activation(at: str, x: PyTree, y: PyTree) -> PyTree:
             return _before_activation(model[at].core, leaves_under(weights, at), x, y)

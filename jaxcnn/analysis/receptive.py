@@ -127,10 +127,10 @@ def _through(op: ops.Op | None, fields: PyTree, x: PyTree) -> PyTree:
         case ops.PixelShuffle(factors):
             return _slide(field, (1,) * len(factors), (Fraction(1, n) for n in factors))
         case ops.Resize(size, method, antialias):
-            strides = tuple(map(Fraction, x.shape[1:-1], size))
+            strides: tuple[Fraction, ...] = tuple(map(Fraction, x.shape[1:-1], size))
             spans = (2 if method == "linear" else 1,) * len(size)
             if antialias:
-                spans = tuple(math.ceil(2 * max(stride, 1)) for stride in strides)
+                spans = tuple(math.ceil(2 * max(stride, Fraction(1))) for stride in strides)
             return field if x.shape[1:-1] == size else _slide(field, spans, strides)
         case ops.AdaptiveAvgPool(cells):
             lengths = x.shape[1:-1]

@@ -89,14 +89,15 @@ def summary(model: Layer, x: PyTree) -> Summary:
 
     rows = []
     for path, layer in walk(thawed):
-        shapes, kind = calls[path][0] if path in calls else (None, None), layer.core.kind
+        given, result = calls[path][0] if path in calls else (None, None)
+        kind = layer.core.kind
         if not layer.children:
             size = _size(leaves_under(weights, path))
-            rows.append(Row(path, kind, *shapes, size, flops(path), fields.get(path, ())))
+            rows.append(Row(path, kind, given, result, size, flops(path), fields.get(path, ())))
         elif isinstance(layer.core.op, ops.Module | ops.Branches):
             own = flops(path) - sum(flops(join(path, name)) for name in layer.children)
             if own > 0:
-                rows.append(Row(path, kind, *shapes, 0, own, ()))
+                rows.append(Row(path, kind, given, result, 0, own, ()))
     return Summary(rows, output, _size(params))
 
 

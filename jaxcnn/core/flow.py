@@ -48,7 +48,7 @@ class Flow:
         facts: dict[int, Any] = collections.defaultdict(lambda: unknown)
 
         def learn(numbers: PyTree, known: PyTree) -> None:
-            if jax.tree.structure(numbers) == jax.tree.structure(known):
+            if len({jax.tree.structure(numbers), jax.tree.structure(known)}) == 1:
                 facts.update(zip(jax.tree.leaves(numbers), jax.tree.leaves(known), strict=True))
             elif jax.tree_util.all_leaves([known]):
                 facts.update(dict.fromkeys(jax.tree.leaves(numbers), known))

@@ -123,7 +123,8 @@ def _init_by_tracing(
         with inside(name):
             if name not in inits:
                 inits[name] = _TracedInit(children[name], key, abstract(x))
-            y = _output_in(mode or outer, children[name], *inits[name].shapes, x)
+            params, state = inits[name].shapes
+            y = _output_in(mode or outer, children[name], params, state, x)
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), y)
 
     def run(x: PyTree, mode: Mode) -> PyTree:

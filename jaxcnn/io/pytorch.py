@@ -165,7 +165,7 @@ def _convert(slot: Slot, module: Tensors) -> Tensors:
             converted["v"] = _input_vector(slot, weight, take("v"))
     elif isinstance(slot.op, ops.Embedding):
         converted["table"] = take("weight")
-    elif "slope" in slot.shapes and np.shape(tensors.get("weight")) == (1,):
+    elif "slope" in slot.shapes and np.shape(tensors.get("weight", ())) == (1,):
         converted["slope"] = np.full(slot.shapes["slope"], take("weight"))
     for name in sorted(slot.shapes.keys() - converted.keys()):
         vector = take(*_VECTORS.get(name, (name,)))

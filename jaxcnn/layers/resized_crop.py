@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
@@ -18,7 +17,7 @@ from jaxcnn.layers.augmentation import in_dtype_of
 from jaxcnn.layers.base import plain, require_array
 from jaxcnn.layers.resizing import resized
 
-Range = tuple[ArrayLike, ArrayLike]
+Range = tuple[float | Array, float | Array]
 
 #: Boxes drawn for each image, of which the first that fits is used.
 _ATTEMPTS = 10

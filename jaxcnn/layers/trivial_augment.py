@@ -82,7 +82,7 @@ def recolor(x: Array, change: Array, strength: Array, white: ArrayLike | None = 
     """The images after those of their changes that are in `RECOLORINGS`."""
     change, strength = change[:, None, None, None], strength[:, None, None, None]
     black, top = black_and_white(x, white)
-    step = (top - black) / 255
+    step = jnp.subtract(top, black) / 255
     levels = (widen(as_float(x)) - black) / step
     grey = _grey(levels)
 
