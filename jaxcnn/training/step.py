@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcnn.core.errors import LayerError
-from jaxcnn.core.layer import Layer, Params, State, as_layer
+from jaxcnn.core.layer import Layer, Params, State, as_layer, init_shapes
 from jaxcnn.core.mode import as_key, fold, train_mode
 from jaxcnn.core.printing import format_value
 from jaxcnn.core.settings import require_number
@@ -83,7 +83,7 @@ class Trainer:
         self, key: Array, x: PyTree, weights: tuple[Params, State] | None = None
     ) -> TrainState:
         """The state before the first step: from `model.init(key, x)`, or from `(params, state)`."""
-        params, state = self.model.init(key, x) if weights is None else weights
+        params, state = self.model.init(key, x) if weights is None else self._restored(weights, x)
         params, state = typed_like((params, state), (params, state))
         opt_state = self.optimizer.init(params)
         start = TrainState(
@@ -173,6 +173,16 @@ class Trainer:
     def example(self, batch: Batch) -> Batch:
         """The shapes of `batch` after augmentation."""
         return jax.eval_shape(lambda b: self.augmented(jax.random.key(0), b), abstract(batch))
+
+    def _restored(self, weights: tuple[Params, State], x: PyTree) -> tuple[Params, State]:
+        """Weights that were stored in half precision, in the dtypes that the model gives them."""
+        weights = typed_like(weights, weights)
+        if not any(is_float(leaf) and leaf.itemsize < 4 for leaf in jax.tree.leaves(weights)):
+            return weights
+        shapes = init_shapes(self.model, x)
+        if len({jax.tree.structure(tuple(weights)), jax.tree.structure(shapes)}) > 1:
+            return weights  # Applying the model says what is wrong.
+        return jax.tree.map(lambda leaf, own: leaf.astype(own.dtype), tuple(weights), shapes)
 
     def _idle_update(self, carry: TrainState, loss: Array) -> optax.OptState:
         """The optimizer's next state where the loss is flat."""

@@ -15,7 +15,16 @@ import jaxcnn as jc
 from jaxcnn.training import compiled, epoch
 from jaxcnn.training.options import OPTION_NAMES
 from tests.compiles import counting_compiles
-from tests.helpers import KEY, assert_close, assert_same, blobs, linear_model, normal, small_model
+from tests.helpers import (
+    KEY,
+    assert_close,
+    assert_same,
+    blobs,
+    jiggled,
+    linear_model,
+    normal,
+    small_model,
+)
 from tests.training.common import DATA, HELD_OUT, X, Y, fit, interrupt_after, outcome
 
 BATCHES = [(X[start : start + 8], Y[start : start + 8]) for start in range(0, 40, 8)]
@@ -140,6 +149,16 @@ def test_starting_weights_are_used_and_left_usable():
     second = fit(params=first.params, state=first.state)
     assert second.history["loss"][0] < first.history["loss"][-1]
     assert_same(first.params, before)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_weights_stored_in_half_precision_train_as_in_float32(dtype):
+    model = jc.serial(linear_model(), jc.batch_norm())
+    halved = jax.tree.map(lambda leaf: np.asarray(leaf, dtype), jiggled(model.init(KEY, X)))
+    widened = jax.tree.map(np.float32, halved)
+    runs = [fit(model, params=params, state=state) for params, state in (halved, widened)]
+    assert_same(*map(outcome, runs))
+    assert_close(*(jc.predict(model, *weights, X) for weights in (halved, widened)))
 
 
 def test_early_stopping_returns_the_best_epoch():
