@@ -195,7 +195,7 @@ def _probe(
         scores = probes.score_response(trainer, inputs["real draws"], inputs["batch"])
         responses["loss on the data"] = scores["loss"]
     if trainer.augment is not None:
-        responses["augmentation"] = probes.augmentation_response(trainer, inputs["batch"])
+        responses["augmentation"] = probes.augmentation_sums(trainer, inputs["batch"])
     # Settings say all there is to say about our own layers.
     if group.trials[0].trainer.model.fingerprint is None:
         responses["model"] = probes.model_response(trainer.model, weights, inputs["x"])

@@ -19,6 +19,7 @@ from jaxcnn.core.shapes import PyTree
 from jaxcnn.training import optimizers
 from jaxcnn.training.batches import Batch
 from jaxcnn.training.carry import typed_like, widened
+from jaxcnn.training.ignored import is_ignored
 from jaxcnn.training.step import Trainer, TrainState
 
 #: An array in a few numbers: its size, its count of NaNs and infinities, and then its root mean
@@ -32,7 +33,7 @@ STEP_COUNTS = np.concatenate([np.arange(2**14), np.geomspace(2**14, 2**24, 2**12
 _NOISE = np.random.RandomState(0).uniform(-1, 1, 65537).astype(np.float32)
 # Clipping and epsilons each show only at their own size of gradient.
 _GRADIENT_SCALES = np.float32([1, 30, 1e-6, 1e-2, 1e3, 0.2, 1e-4])
-_AUGMENTATION_DRAWS = 4
+_AUGMENTATION_DRAWS, _MOST_AUGMENTATION_DRAWS, _MOST_VALUES_TO_AUGMENT = 4, 256, 2**25
 _MOST_LOSS_DRAWS = 64
 
 
@@ -121,6 +122,21 @@ def model_response(model: Layer, weights: tuple[Params, State], x: PyTree) -> Py
 def augmentation_response(trainer: Trainer, batch: Batch) -> list[Batch]:
     keys = jax.random.split(jax.random.key(0), _AUGMENTATION_DRAWS)
     return [trainer.augmented(key, batch) for key in keys]
+
+
+def augmentation_sums(trainer: Trainer, batch: Batch) -> Batch:
+    """A weighted sum of each array in many draws, to show how often a whole batch is changed."""
+
+    def weighted_sum(leaf: Array) -> Array:
+        values = jnp.where(is_ignored(leaf), -1, leaf).ravel()
+        return (values * jnp.cos(jnp.arange(values.size) % 101)).sum()
+
+    def draw(key: Array) -> Batch:
+        return jax.tree.map(weighted_sum, trainer.augmented(key, batch))
+
+    affordable = _MOST_VALUES_TO_AUGMENT // sum(leaf.size for leaf in jax.tree.leaves(batch))
+    draws = min(max(affordable, _AUGMENTATION_DRAWS), _MOST_AUGMENTATION_DRAWS)
+    return lax.map(draw, jax.random.split(jax.random.key(0), draws))
 
 
 def score_response(trainer: Trainer, draws: list[Batch], batch: Batch) -> dict[str, Array]:

@@ -42,6 +42,10 @@ def brighter(amount):
     return lambda key, x, y: (x + amount * jax.random.uniform(key), y)
 
 
+def mirror_sometimes(chance):
+    return lambda key, x, y: (jnp.where(jax.random.bernoulli(key, chance), x[:, ::-1], x), y)
+
+
 def above(threshold):
     return {"above": lambda outputs, targets: outputs.max(-1) > threshold}
 
@@ -83,6 +87,11 @@ OTHER_JOBS = {
     "metric": ("metric above", {"metrics": above(1)}, {"metrics": above(2)}),
     "added augment": ("augmentation", {}, {"augment": brighter(5)}),
     "augment": ("augmentation", {"augment": brighter(5)}, {"augment": brighter(6)}),
+    "chance of augment": (
+        "augmentation",
+        {"augment": mirror_sometimes(0.5), "steps_per_epoch": 1},
+        {"augment": mirror_sometimes(0.52), "steps_per_epoch": 1},
+    ),
     "ema": ("ema", {"ema": 0.9}, {"ema": 0.91}),
     "monitor": ("early stopping", {}, {"monitor": "val_accuracy"}),
     "maximize": ("maximize", {}, {"maximize": True}),
