@@ -1,1 +1,1 @@
-from tests.training.conftest import _compile_quickly  # noqa: F401
+from tests.training.conftest import _compile_quickly, _free_programs  # noqa: F401

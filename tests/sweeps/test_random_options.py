@@ -15,6 +15,7 @@ from tests.training.common import DATA, HELD_OUT, X, Y, assert_equals_fit, fit, 
 
 #: Set it to 100 for the long form.
 CASES = int(os.environ.get("JAXCNN_TEST_CASES", "5"))
+QUICK_CASES = 2
 
 OPTIMIZERS = [
     lambda lr: optax.sgd(lr, 0.5),
@@ -87,7 +88,10 @@ def with_kills(job, rng, monkeypatch):
     return job()
 
 
-@pytest.mark.parametrize("case", range(CASES))
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(n, marks=[pytest.mark.thorough] * (n >= QUICK_CASES)) for n in range(CASES)],
+)
 def test_random_options(case, tmp_path, monkeypatch):
     *parts, optimizer, halving, group_size = draw(
         case, [*choices(), OPTIMIZERS, [False, 2], [1, 2]]

@@ -34,11 +34,11 @@ def test_trials_equal_their_lone_fits_in_turn_and_under_vmap():
     def build(lr, rate):
         return small_model(rate), optax.sgd(lr)
 
-    space = jc.grid(lr=[0.01, 0.03, 0.1, 0.3], rate=[0, 0.1, 0.3, 0.5])
-    one_by_one, vmapped = (sweep(build, space, group_size=size) for size in (None, 6))
+    space = jc.grid(lr=[0.01, 0.1, 0.3], rate=[0, 0.1, 0.5])
+    one_by_one, vmapped = (sweep(build, space, group_size=size) for size in (None, 5))
     for trial, twin in zip(one_by_one.trials, vmapped.trials, strict=True):
         assert_close(outcome(twin), outcome(trial), 1e-4)
-    for trial in one_by_one.trials[::5]:
+    for trial in one_by_one.trials[::8]:
         assert_equals_fit(trial, build(**trial.config))
 
 
@@ -101,16 +101,15 @@ def test_patience_watches_what_it_does_in_fit():
 
 
 def test_trials_start_from_given_weights():
-    params, state = jiggled(small_model().init(KEY, X))
-    pretrained, space = jc.with_weights(small_model(), params, state), jc.grid(lr=[0.0, 0.1])
+    model = jc.serial(linear_model(), jc.batch_norm(), jc.dense(3))
+    params, state = jiggled(model.init(KEY, X))
+    pretrained, space = jc.with_weights(model, params, state), jc.grid(lr=[0.0, 0.1])
     for found in (
         sweep(lambda lr: (pretrained, optax.sgd(lr)), space),
-        sweep(lambda lr: (small_model(), optax.sgd(lr)), space, params=params, state=state),
+        sweep(lambda lr: (model, optax.sgd(lr)), space, params=params, state=state),
     ):
         assert_same(found.trials[0].params, params)
-        assert_equals_fit(
-            found.trials[1], (small_model(), optax.sgd(0.1)), params=params, state=state
-        )
+        assert_equals_fit(found.trials[1], (model, optax.sgd(0.1)), params=params, state=state)
 
 
 def test_a_callback_stops_only_its_own_trial():

@@ -1,6 +1,7 @@
 """A `fit` or a `sweep` for other tests to run in a process: `job.py KIND OUT [options]`."""
 
 import argparse
+import functools
 from pathlib import Path
 
 import jax
@@ -37,6 +38,12 @@ def train(kind, adam=True, **options):
     return {name: np.asarray(leaf) for name, leaf in flatten_paths(parts).items()}
 
 
+@functools.cache
+def unbroken(kind):
+    """The job with SGD, on one device and with no checkpoint, to compare others with."""
+    return train(kind, adam=False)
+
+
 def disagree(process):
     """Print what comes of giving each process its own key, data, optimizer or callback."""
     from tests.training.common import X, Y, fit
@@ -61,6 +68,7 @@ if __name__ == "__main__":
     parser.add_argument("--process", type=int)
     parser.add_argument("--port")
     args = parser.parse_args()
+    jax.config.update("jax_disable_most_optimizations", True)  # As in conftest.py.
     joined = args.process is not None
     if joined:
         address = f"127.0.0.1:{args.port}"

@@ -139,7 +139,7 @@ def test_a_diverged_run_goes_on_only_with_a_change(resume):
 def test_version_2_checkpoints_resume(kind, tmp_path):
     folder, epochs = shutil.copytree(FIXTURES / "version-2" / kind, tmp_path / kind), set()
     options = {"checkpoint": folder, "resume": True, "callback": lambda run: epochs.add(run.epochs)}
-    assert_close(job.train(kind, adam=False, **options), job.train(kind, adam=False), 1e-4)
+    assert_close(job.train(kind, adam=False, **options), job.unbroken(kind), 1e-4)
     assert epochs == {3}
 
 

@@ -14,9 +14,7 @@ from tests.training.common import fit
 
 @pytest.mark.parametrize("kind", ["fit", "sweep"])
 def test_four_devices_match_one_though_nothing_divides_by_four(kind):
-    assert_close(
-        job.train(kind, adam=False, devices=jax.devices("cpu")), job.train(kind, adam=False), 1e-4
-    )
+    assert_close(job.train(kind, adam=False, devices=jax.devices("cpu")), job.unbroken(kind), 1e-4)
 
 
 def test_each_device_gets_a_part_of_the_batch():
@@ -51,7 +49,7 @@ def test_two_processes_match_one_and_one_speaks(kind, tmp_path):
     if kind == "fit":
         refusals = ("key differs", "data's digest differs", "optimizer differs", "epochs: 1")
         assert all(text in output for text in refusals for output in outputs)
-    expected = job.train(kind, adam=False)
+    expected = job.unbroken(kind)
     for rank in (0, 1):
         assert_close(dict(np.load(tmp_path / f"{rank}.npz")), expected, 1e-4)
 

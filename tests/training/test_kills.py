@@ -12,15 +12,22 @@ from tests.training import job
 KILLS = int(os.environ.get("JAXCNN_TEST_KILLS", "2"))
 
 
-@pytest.mark.parametrize("kind", ["fit", "sweep"])
-def test_killed_and_resumed_equals_unbroken(kind, tmp_path):
-    epochs, rng = 60 * KILLS, random.Random(0)
+@pytest.mark.parametrize(
+    ("kind", "kills"),
+    [
+        ("fit", 1),
+        pytest.param("fit", KILLS, marks=pytest.mark.thorough),
+        pytest.param("sweep", KILLS, marks=pytest.mark.thorough),
+    ],
+)
+def test_killed_and_resumed_equals_unbroken(kind, kills, tmp_path):
+    epochs, rng = 60 * kills, random.Random(0)
     command = job.__file__, kind, tmp_path, "--epochs", epochs
 
     def written():
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("checkpoint/run-*")}
 
-    for _ in range(KILLS):
+    for _ in range(kills):
         before = written()
         with start_python(*command) as process:
             while written() == before and process.poll() is None:
