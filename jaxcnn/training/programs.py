@@ -47,9 +47,10 @@ def first_states(group: Group) -> list[TrainState]:
     for trial in group.trials:
         weights, model = trial.options.weights, trial.trainer.model
         # Inside a program, pretrained weights would be constants for XLA to copy and fold. And
-        # compiling every layer's draws pays off only over several trials.
+        # compiling every layer's draws pays off only in a sweep, where JAX would otherwise keep
+        # small programs for the shapes of every architecture.
         is_pretrained = any(layer.without_weights for _, layer in walk(model))
-        if weights is None and (is_pretrained or len(group.trials) == 1):
+        if weights is None and (is_pretrained or not trial.is_swept):
             weights = model.init(trial.run.key, group.x)
         state = program(*group.devices.put_locally((_arguments(group, trial), weights)))
         states.append(state if group.size is None else jax.device_get(state))
