@@ -108,6 +108,12 @@ def _tanh_backward(g: Vector, x: Vector, _: None) -> Vector:
     return g * (1 - y * y)
 
 
+_LEAKY = Activation(
+    jax.nn.leaky_relu,
+    lambda x, slope: where(x < 0, x * slope, x),
+    lambda g, x, slope: where(x < 0, g * slope, g),
+)
+
 ACTIVATIONS = {
     "relu": Activation(
         lambda x, _: jax.nn.relu(x),
@@ -119,11 +125,8 @@ ACTIVATIONS = {
         lambda x, _: x.at_least(0).at_most(6),
         lambda g, x, _: where((x > 0) & (x < 6), g, 0),
     ),
-    "leaky_relu": Activation(
-        jax.nn.leaky_relu,
-        lambda x, slope: where(x < 0, x * slope, x),
-        lambda g, x, slope: where(x < 0, g * slope, g),
-    ),
+    "leaky_relu": _LEAKY,
+    "prelu": _LEAKY,
     "threshold_relu": Activation(
         lambda x, threshold: jnp.where(x < threshold, 0, x),
         lambda x, threshold: where(x < threshold, 0, x),

@@ -22,6 +22,7 @@ from jaxcnn.kernels.stream.prologue import Prologue, plain_moments
 from jaxcnn.kernels.stream.sinks import InputGradient, Output, measure
 from jaxcnn.kernels.stream.source import Source
 
+_PROLOGUES = "x", "skip", "scale", "shift", "slopes"
 WEIGHTS = "kernel", "bias"
 
 
@@ -36,7 +37,7 @@ class Block:
 
     @property
     def differentiable(self) -> Collection[str]:
-        return "x", "skip", "scale", "shift", *WEIGHTS
+        return *_PROLOGUES, *WEIGHTS
 
     @property
     def hints(self) -> Collection[str]:
@@ -153,7 +154,7 @@ class Block:
                     runs.count, lambda: ((box.within(d_y), box, run) for run, box in runs.tasks())
                 )
 
-        names = (name for name in ("x", "skip", "scale", "shift") if name in operands)
+        names = (name for name in _PROLOGUES if name in operands)
         results = {f"d_{name}": operands[name] for name in names}
         if self.prologue == Prologue():
             # XLA need not keep it until now.

@@ -69,7 +69,7 @@ class Chain:
 
     @property
     def differentiable(self) -> Collection[str]:
-        return *self.first.differentiable, *map(_joined, ("scale", "shift", *WEIGHTS))
+        return *self.first.differentiable, *map(_joined, ("scale", "shift", "slopes", *WEIGHTS))
 
     @property
     def hints(self) -> Collection[str]:

@@ -8,14 +8,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcnn.core import ops
-from jaxcnn.core.layer import Layer, Params, as_layer, factory, is_factory
+from jaxcnn.core.layer import Layer, as_layer, factory, is_factory
 from jaxcnn.core.printing import format_value
 from jaxcnn.core.settings import require_number
 from jaxcnn.core.shapes import PyTree
 from jaxcnn.layers.base import (
     Weight,
     on_array,
-    per_channel,
     plain,
     require_float,
     require_rank,
@@ -88,13 +87,13 @@ def prelu(slope: ArrayLike = 0.25) -> Layer:
     """A leaky ReLU that learns each channel's slope, starting from `slope`. Params: `slope`."""
     require_number("slope", slope)
 
-    def forward(params: Params, x: Array) -> Array:
-        slopes = per_channel(params["slope"], x)
-        return widened(lambda x: jax.nn.leaky_relu(x, slopes.astype(x.dtype)), x)
-
     start = jax.nn.initializers.constant(slope)
-    return weighted(
-        lambda shape: {"slope": Weight(shape[-1:], start)}, forward, op=ops.Activation("prelu")
+    return fusing(
+        weighted(
+            lambda shape: {"slope": Weight(shape[-1:], start)},
+            lambda params, x: pending(x).prelu(params["slope"]),
+            op=ops.Activation("prelu"),
+        )
     )
 
 

@@ -86,6 +86,10 @@ class Pending(Deferred):
         settings = {} if parameter is None else {"parameter": parameter}
         return self._then("activation", settings, activation=name)
 
+    def prelu(self, slopes: ArrayLike) -> "Pending":
+        start = self._closed() if "layer_norm" in self.steps else self
+        return start._then("activation", {"slopes": slopes}, activation="prelu")
+
     def dropout(self, key: Array, rate: ArrayLike, boost: Array) -> "Pending":
         return self._then("dropout", {"boost": boost}, dropout=True)._with(
             seed=mask_seed(key, rate)

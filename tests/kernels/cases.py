@@ -157,6 +157,8 @@ def operands_for(function, shape, dtype=jnp.float32):
         )
         for name in ("mean", "var"):
             operands[name] = getattr(x, name)((0, 2)).repeat(prologue.group_size).astype(np.float32)
+    if prologue.activation == "prelu":
+        operands["slopes"] = normal(shape[-1], seed=5)
     if prologue.skip:
         operands["skip"] = normal(*shape, seed=1).astype(dtype)
     if prologue.dropout:

@@ -193,7 +193,9 @@ def random_cases(count):
         )
 
     elementwise = st.builds(Block, cases.prologues(tuple(ACTIVATIONS), skip=True))
-    layer_norms = st.builds(LayerNorm, st.sampled_from((None, *ACTIVATIONS)))
+    layer_norms = st.builds(
+        LayerNorm, st.sampled_from((None, *(name for name in ACTIVATIONS if name != "prelu")))
+    )
     upsamplings = st.builds(
         jc.upsample, st.tuples(*[st.integers(1, 4)] * 2), st.sampled_from(("nearest", "linear"))
     )

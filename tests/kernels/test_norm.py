@@ -22,6 +22,7 @@ from tests.kernels.cases import (
     in_float64,
     needs_kernels,
     prologues,
+    square,
     values_and_gradients,
 )
 
@@ -73,11 +74,20 @@ def test_a_large_mean_costs_the_variance_no_precision(lanes, registers, shape, g
         assert_close(got[f"y_{name}"], getattr(groups, name)((0, 2)).repeat(group_size))
 
 
+@pytest.mark.parametrize("norm", [None, "batch", "given"])
+@pytest.mark.parametrize("operation", [None, square(7, 3, 21, 5)])
+def test_prelu_learns_its_slopes(norm, operation):
+    check(Block(Prologue(norm, activation="prelu", dropout=True), operation), (3, 7, 7, 21))
+
+
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_each_activation_over_the_whole_line(name):
     sizes = np.concatenate([np.geomspace(1e-30, 1e12, 200), np.arange(0, 12, 1 / 16)])
     x = np.concatenate([sizes, -sizes]).astype(np.float32)[:, None]
-    block, operands = Block(Prologue(activation=name)), {"x": x, "parameter": np.float32(0.3)}
+    block, operands = (
+        Block(Prologue(activation=name)),
+        {"x": x, "parameter": np.float32(0.3), "slopes": np.float32([0.3])},
+    )
     got, expected = values_and_gradients(paired.call, block, operands), in_float64(block, operands)
     near_zero = abs(x) < 0.1
     np.testing.assert_allclose(got[0]["y"], expected[0]["y"], rtol=2e-6, atol=1e-6)

@@ -24,7 +24,8 @@ class Settings(NamedTuple):
     mean: Pointer | None = None
     gain: Pointer | None = None
     shift: Pointer | None = None
-    #: The activation's.
+    #: The activation's parameter: one for each channel, or one for all.
+    slopes: Pointer | None = None
     parameter: Pointer | None = None
     #: Dropout's seed, its factor for what it keeps, and the start of `x` to count positions from.
     seed: Pointer | None = None
@@ -32,10 +33,9 @@ class Settings(NamedTuple):
     start: Pointer | None = None
 
     def from_channel(self, channel: Index | int) -> "Settings":
-        if self.mean is None or self.gain is None or self.shift is None:
-            return self
+        rows = {name: getattr(self, name) for name in ("mean", "gain", "shift", "slopes")}
         return self._replace(
-            mean=self.mean + channel, gain=self.gain + channel, shift=self.shift + channel
+            **{name: row + channel for name, row in rows.items() if row is not None}
         )
 
 
@@ -50,7 +50,7 @@ class Prologue:
     group_size: int = 1
     #: `skip`.
     skip: bool = False
-    #: `parameter`, if the activation has one.
+    #: `parameter`, if the activation has one. For `"prelu"` it is `slopes`, which are learned.
     activation: str | None = None
     #: `seed` and `boost`.
     dropout: bool = False
@@ -70,7 +70,10 @@ class Prologue:
         if self.skip:
             x += widen(operands["skip"])
         if self.activation:
-            x = ACTIVATIONS[self.activation].plain(x, operands.get("parameter"))
+            parameter = operands.get("parameter")
+            if self.activation == "prelu":
+                parameter = lax.broadcast_to_rank(operands["slopes"], x.ndim)
+            x = ACTIVATIONS[self.activation].plain(x, parameter)
         if self.dropout:
             x = jnp.where(mask_from_seed(operands["seed"], x.shape), x * operands["boost"], 0)
         return x
@@ -103,7 +106,7 @@ class Formula:
     ) -> Vector:
         y = self._before_activation(x, skip, channel, mask)
         if self.prologue.activation:
-            y = ACTIVATIONS[self.prologue.activation].forward(y, self.parameter)
+            y = ACTIVATIONS[self.prologue.activation].forward(y, self._parameter(channel, mask))
         return self._dropped(y, x)
 
     def backward(
@@ -114,13 +117,24 @@ class Formula:
         if not self.prologue.activation:
             return gradient
         before = self._before_activation(x, skip, channel, mask)
-        return ACTIVATIONS[self.prologue.activation].backward(gradient, before, self.parameter)
+        return ACTIVATIONS[self.prologue.activation].backward(
+            gradient, before, self._parameter(channel, mask)
+        )
+
+    def slope_gradient(
+        self, gradient: Vector, x: Pointer, skip: Pointer | None, channel: Index, mask: Mask | None
+    ) -> Vector:
+        before = self._before_activation(x, skip, channel, mask)
+        return where(before < 0, self._dropped(gradient, x) * before, 0)
 
     def centred(self, x: Pointer, channel: Index, mask: Mask | None) -> Vector:
         return x.load(mask) - self.row("mean", channel, mask)
 
     def row(self, name: str, channel: Index, mask: Mask | None) -> Vector:
         return (getattr(self.settings, name) + channel).load(mask)
+
+    def _parameter(self, channel: Index, mask: Mask | None) -> Vector | None:
+        return self.parameter if self.settings.slopes is None else self.row("slopes", channel, mask)
 
     def _before_activation(
         self, x: Pointer, skip: Pointer | None, channel: Index, mask: Mask | None

@@ -94,11 +94,14 @@ class InputGradient:
 
     def begin(self, parts: int, size: Ints = ()) -> None:
         self.sums = Partials(parts, 2, self.source.channels) if self.prologue.norm else None
+        learns_slopes = self.prologue.activation == "prelu"
+        self.slope_sums = Partials(parts, 1, self.source.channels) if learns_slopes else None
 
     def write(self, values: Image, box: Box, part: Index, ragged: bool) -> None:
-        sums = self.sums.rows(part, box.channel) if self.sums else None
         waits = self.prologue.norm == "batch" and self.d_skip is not None
-        results = _Results(None if waits else self.d_x, self.d_skip, sums)
+        results = self._summing(box, part)._replace(
+            d_x=None if waits else self.d_x, d_skip=self.d_skip
+        )
         self._pass_back(values, box, results, self.prologue, ragged)
 
     def finish(self) -> None:
@@ -119,12 +122,17 @@ class InputGradient:
             self.finish()
             return
         for values, box, part in boxes():
-            results = _Results(sums=self.sums.rows(part, box.channel))
-            self._pass_back(values, box, results, self.prologue, ragged)
+            self._pass_back(values, box, self._summing(box, part), self.prologue, ragged)
         pulls = self._finish_sums()
         for values, box, _ in boxes():
             results = _Results(self.d_x, pulls=tuple(pull + box.channel for pull in pulls))
             self._pass_back(values, box, results, self.prologue, ragged)
+
+    def _summing(self, box: Box, part: Index) -> "_Results":
+        return _Results(
+            sums=self.sums.rows(part, box.channel) if self.sums else None,
+            slope_sum=self.slope_sums.rows(part, box.channel)[0] if self.slope_sums else None,
+        )
 
     def _pass_back(
         self, values: Image, box: Box, results: "_Results", prologue: Prologue, ragged: bool
@@ -147,7 +155,9 @@ class InputGradient:
         )
 
     def _finish_sums(self) -> tuple[Pointer, ...]:
-        """Write `d_scale` and `d_shift`, and give what the mean and variance take from `d_x`."""
+        """Write the weights' gradients, and give what the mean and variance take from `d_x`."""
+        if self.slope_sums:
+            self.slope_sums.add_up_into(self.buffers["d_slopes"])
         if not self.sums:
             return ()
         source, buffers, sums = self.source, self.buffers, self.sums
@@ -173,6 +183,7 @@ class _Results(NamedTuple):
     sums: tuple[Pointer, ...] | None = None
     #: With these, from those sums, a batch norm's `d_x` is final.
     pulls: tuple[Pointer, ...] | None = None
+    slope_sum: Pointer | None = None
 
 
 def add_bias(values: Image, bias: Pointer, box: Box, ragged: bool) -> None:
@@ -230,13 +241,16 @@ def _backward(
     prologue: Prologue,
     ragged: bool,
 ) -> None:
-    formula, (d_x, d_skip, sums, pulls) = Formula(prologue, settings), results
-    for row in sums or ():
+    formula, (d_x, d_skip, sums, pulls, slope_sum) = Formula(prologue, settings), results
+    for row in (*(sums or ()), *([] if slope_sum is None else [slope_sum])):
         for channel, mask in vectors_in(width, ragged):
             (row + channel).store(vector(0), mask)
     images = d_x, d_skip, gradient, x, skip
     for (to_x, to_skip, given, value, added), channel, mask in sweep(images, extent, width, ragged):
         g = formula.backward(given.load(mask), value, added, channel, mask)
+        if slope_sum is not None:
+            term = formula.slope_gradient(given.load(mask), value, added, channel, mask)
+            accumulate(slope_sum + channel, term, mask)
         if sums:
             accumulate(sums[0] + channel, g, mask)
             accumulate(sums[1] + channel, g * formula.centred(value, channel, mask), mask)

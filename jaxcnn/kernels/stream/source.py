@@ -103,6 +103,8 @@ def clip(first: Size, count: Size, stride: Size, length: Size) -> tuple[Index, I
 
 def _prepare(prologue: Prologue, buffers: Buffers, channels: int) -> Settings:
     settings = Settings(parameter=buffers.get("parameter") if prologue.activation else None)
+    if prologue.activation == "prelu":
+        settings = Settings(slopes=buffers["slopes"])
     if prologue.dropout:
         settings = settings._replace(
             seed=buffers["seed"], boost=buffers["boost"], start=buffers["x"]
