@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import re
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any, cast
 
 import jax
@@ -51,10 +51,17 @@ def digest_arrays(tree: Any) -> str:
     """A digest of the numbers in `tree`."""
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
-        array = np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+        array = _as_numpy(leaf)
         if array.dtype != object:
             digest.update(f"{array.dtype.name} {array.shape}".encode() + array.tobytes())
     return digest.hexdigest()[:16]
+
+
+def _as_numpy(leaf: Any) -> np.ndarray:
+    if isinstance(leaf, jax.Array | np.ndarray | np.generic):
+        return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+    # NumPy cannot read every PyTorch tensor, such as one in bfloat16.
+    return np.asarray(leaf.tolist() if hasattr(leaf, "tolist") else leaf)
 
 
 def digest_data(batches: Batches) -> str | None:
@@ -97,14 +104,14 @@ def _digest_first_samples(stream: Stream) -> str:
 
 def _sample_pytorch_loader(loader: Any) -> dict[str, str]:
     """It shuffles unseeded, so it is known by what it draws from."""
-    digests, samples = {}, loader.dataset
+    digests: dict[str, str] = {}
+    samples = loader.dataset
     if hasattr(samples, "__len__") and isinstance(loader.sampler, Sized):
         rows = np.linspace(0, len(samples) - 1, _SAMPLES_OF_A_DATA_SET).astype(int).tolist()
         fields = zip(*(jax.tree.leaves(samples[row]) for row in rows), strict=False)
         digests |= {f"field {i}": digest_arrays(field) for i, field in enumerate(fields)}
-    indices = getattr(loader.sampler, "indices", None)
-    if isinstance(indices, Sequence | np.ndarray):
-        digests["choice of samples"] = digest_arrays(np.sort(indices))
-    if isinstance(getattr(samples, "indices", None), Sequence | np.ndarray):
-        digests["subset"] = digest_arrays(np.asarray(samples.indices))
+    for name, part in (("choice of samples", loader.sampler), ("subset", samples)):
+        indices: Any = getattr(part, "indices", None)
+        if isinstance(indices, Sized):
+            digests[name] = digest_arrays(np.sort(_as_numpy(indices)))
     return digests

@@ -251,6 +251,21 @@ def test_a_stream_resumes_but_not_with_another_fold(stream, tmp_path):
             fit(data=stream(slice(32, 64)), checkpoint=tmp_path, resume=True, epochs=3)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_pytorch_loader_resumes_but_not_with_another_subset(dtype, tmp_path):
+    torch = pytest.importorskip("torch")
+    data = torch.utils.data
+    samples = data.TensorDataset(torch.tensor(X).to(getattr(torch, dtype)), torch.tensor(Y))
+
+    def resume(first, epochs):
+        loader = data.DataLoader(data.Subset(samples, first + torch.arange(32)), 16, shuffle=True)
+        return fit(data=loader, checkpoint=tmp_path, resume=True, epochs=epochs)
+
+    assert [resume(0, epochs).epochs for epochs in (1, 2)] == [1, 2]
+    with pytest.raises(ValueError, match="data's subset"):
+        resume(1, 3)
+
+
 def test_knowing_a_stream_uses_up_none_of_it(tmp_path):
     class Once(Ordered):
         def __init__(self, rows):
