@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxcnn.kernels import paired
 from jaxcnn.kernels.block import WEIGHTS, Block
 from jaxcnn.kernels.compiler import Buffers, Index, launch
 from jaxcnn.kernels.conv import Convolution, cpu
@@ -62,14 +63,18 @@ def join_operands(first: Arrays, second: Arrays) -> Arrays:
 
 @dataclass(frozen=True)
 class Chain:
-    """If a backward pass will read the values between the two, they run as two kernels."""
+    """Under differentiation it stays whole only if the second block is a bare pool or sum."""
 
     first: Block
     second: Block
 
     @property
     def differentiable(self) -> Collection[str]:
-        return *self.first.differentiable, *map(_joined, ("scale", "shift", "slopes", *WEIGHTS))
+        return self.first.differentiable
+
+    @property
+    def has_own_gradient(self) -> bool:
+        return not self.second.gradient_reads_x
 
     @property
     def hints(self) -> Collection[str]:
@@ -79,23 +84,25 @@ class Chain:
     def treats_samples_apart(self) -> bool:
         return self.first.treats_samples_apart
 
+    def apart(self, operands: Arrays) -> Arrays:
+        middle = paired.call(self.first, _firsts(operands))["y"]
+        return paired.call(self.second, _seconds(operands, middle))
+
     def plain(self, operands: Arrays) -> Arrays:
-        return self.second.plain(_seconds(operands, self.first.plain(_firsts(operands))["y"]))
+        middle, pool = self.first.plain(_firsts(operands))["y"], self.second.operation
+        if isinstance(pool, Pool) and "winners" in operands:
+            # Its derivative then has no need to convolve again.
+            return {"y": pool.at_winners(middle, operands["winners"]).astype(middle.dtype)}
+        return self.second.plain(_seconds(operands, middle))
 
     def plain_saved(self, operands: Arrays) -> Arrays:
-        middle = self.first.plain(_firsts(operands))["y"]
-        saved = self.second.plain_saved(_seconds(operands, middle))
-        return saved | ({"middle": middle} if self.second.gradient_reads_x else {})
+        seconds = _seconds(operands, self.first.plain(_firsts(operands))["y"])
+        return self.second.plain(seconds) | self.second.plain_saved(seconds)
 
     def shapes(self, x: Any, saving: bool) -> Shapes:
-        middle = self.first.shapes(x, saving)["y"]
-        saved = {"middle": middle} if saving and self.second.gradient_reads_x else {}
-        return self.second.shapes(middle, saving) | saved
+        return self.second.shapes(self.first.shapes(x, saving)["y"], saving)
 
     def forward(self, operands: Arrays, saving: bool) -> Arrays:
-        if saving and self.second.gradient_reads_x:
-            middle = self.first.forward(_firsts(operands), saving)["y"]
-            return self.second.forward(_seconds(operands, middle), saving) | {"middle": middle}
         shape = operands["x"].shape
         stencil = self._stencil(shape)
 
@@ -108,22 +115,16 @@ class Chain:
         return launch("conv_chain", body, operands, results)
 
     def backward(self, operands: Arrays, wanted: Collection[str]) -> Arrays:
-        x, pool = operands["x"], self.second.operation
-        if (
-            isinstance(pool, Pool)
-            and not self.second.gradient_reads_x
-            and set(wanted) <= set(WEIGHTS)
-        ):
+        pool = self.second.operation
+        if isinstance(pool, Pool) and set(wanted) <= set(WEIGHTS):
             # As in a model's first layer, the gradient between the two has just one reader.
             gradients = self.first.weight_gradients(operands, pool)
             return {name: gradients[f"d_{name}"] for name in wanted}
-
-        middle = operands.get("middle", self.first.shapes(x, saving=False)["y"])
-        later = {name: name.removeprefix(_THEN) for name in wanted if name not in _firsts(operands)}
-        found = self.second.backward(_seconds(operands, middle), ["x", *later.values()])
-        earlier = [name for name in wanted if name not in later]
-        gradients = self.first.backward(_firsts(operands) | {"d_y": found["x"]}, earlier)
-        return gradients | {name: found[own] for name, own in later.items()}
+        middle = self.first.shapes(operands["x"], saving=False)["y"]
+        d_middle = self.second.backward(_seconds(operands, middle), ["x"])["x"]
+        earlier = [name for name in wanted if name != "skip"]
+        gradients = self.first.backward(_firsts(operands) | {"d_y": d_middle}, earlier)
+        return gradients | ({"skip": operands["d_y"]} if "skip" in wanted else {})
 
     def _stencil(self, shape: Ints) -> Stencil:
         assert isinstance(self.first.operation, Convolution)
@@ -176,8 +177,9 @@ def _joined(name: str) -> str:
 
 
 def _firsts(named: dict[str, Any]) -> dict[str, Any]:
-    others = (*_SECONDS_OWN, "middle")
-    return {n: value for n, value in named.items() if n not in others and not n.startswith(_THEN)}
+    return {
+        n: value for n, value in named.items() if n not in _SECONDS_OWN and not n.startswith(_THEN)
+    }
 
 
 def _seconds(named: dict[str, Any], x: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ that kernels cannot serve, gets the plain form. The choice is made when a progra
 import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,10 @@ class Paired(Protocol):
     def plain(self, operands: Arrays) -> Arrays: ...
 
     def plain_saved(self, operands: Arrays) -> Arrays:
-        """What `forward` saves. A backward pass may get kernels though the forward one did not."""
+        """What `forward` saves. A backward pass may get kernels though the forward one did not.
+
+        It may give the results too, if it has worked them out on the way.
+        """
 
     def shapes(self, x: Any, saving: bool) -> Shapes:
         """The results, and with `saving` what else `backward` needs from `forward`."""
@@ -48,6 +51,17 @@ class Paired(Protocol):
 
     @property
     def treats_samples_apart(self) -> bool: ...
+
+
+@runtime_checkable
+class Joined(Protocol):
+    """A function that joins others, where a backward pass may need the values between them."""
+
+    @property
+    def has_own_gradient(self) -> bool: ...
+
+    def apart(self, operands: Arrays) -> Arrays:
+        """The same results, by one call for each part."""
 
 
 def call(function: Paired, operands: Arrays) -> Arrays:
@@ -76,8 +90,7 @@ class _Step:
 
     def jvp(self, operands: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
         """Here and in `transpose`, a derivative that is left out is zero."""
-        varied = {name: operands[name] for name in tangents}
-        return jax.jvp(lambda varied: self.plain(operands | varied), (varied,), (tangents,))
+        return _jvp_of(self.plain, operands, tangents)
 
     def transpose(self, known: Arrays, unknown: Shapes, cotangents: Arrays) -> Arrays:
         def linear(varied: Arrays) -> Arrays:
@@ -102,12 +115,14 @@ class _Forward(_Step):
 
     def plain(self, operands: Arrays) -> Arrays:
         saved = self.function.plain_saved(operands) if self.saving else {}
-        return self.function.plain(operands) | saved
+        return saved if "y" in saved else self.function.plain(operands) | saved
 
     def fast(self, operands: Arrays) -> Arrays:
         return self.function.forward(operands, self.saving)
 
     def jvp(self, operands: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        if isinstance(self.function, Joined) and not self.function.has_own_gradient:
+            return _jvp_of(self.function.apart, operands, tangents)
         results = _Forward(self.function, saving=True).bind(operands)
         outputs = self.function.shapes(operands["x"], saving=False)
         saved = {name: result for name, result in results.items() if name not in outputs}
@@ -202,6 +217,12 @@ class _Mapped(_Step):
             name: jax.ShapeDtypeStruct(a.shape[1:] if name in self.mapped else a.shape, a.dtype)
             for name, a in arrays.items()
         }
+
+
+def _jvp_of(
+    fn: Callable[[Arrays], Arrays], operands: Arrays, tangents: Arrays
+) -> tuple[Arrays, Arrays]:
+    return jax.jvp(lambda varied: fn(operands | varied), (_only(operands, tangents),), (tangents,))
 
 
 def _only(arrays: dict[str, Any], names: Collection[str]) -> dict[str, Any]:

@@ -183,8 +183,10 @@ def values_and_gradients(call, function, operands, names=None):
             return results["y"], results
 
         y, pull, results = jax.vjp(forward, varied, has_aux=True)
-        # Halves are exact in every dtype.
-        return results, pull(jnp.asarray(np.round(2 * normal(*y.shape, seed=2)) / 2, y.dtype))[0]
+        # Eighths are exact in every dtype, and the offset keeps sums from cancelling to nothing.
+        return results, pull(
+            jnp.asarray(np.round(2 * normal(*y.shape, seed=2)) / 2 + 0.375, y.dtype)
+        )[0]
 
     return jax.device_get(jax.jit(both, compiler_options=UNOPTIMISED)(varied, operands))
 

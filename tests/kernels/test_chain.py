@@ -15,9 +15,11 @@ pytestmark = cases.needs_kernels
 @settings(max_examples=10)
 @given(chain=cases.chains(), seed=st.integers(0, 99), only_weights=st.booleans())
 def test_values_and_gradients(lanes, registers, chain, seed, only_weights):
-    conv, names = chain.first.operation, ("kernel", "bias") if only_weights else None
+    conv, names = chain.first.operation, ("kernel", "bias")
     assert can_follow(chain.first, chain.second, np.float32)
     operands = cases.operands_for(chain, (3, *conv.input_size, conv.inputs))
+    if not only_weights:
+        names = [name for name in operands if name.removeprefix("then_") in chain.differentiable]
     with cases.described(lanes, registers), cases.any_blocks(seed, tiled=seed % 2 == 0):
         alone = jax.jit(lambda operands: paired.call(chain, operands))(operands)
         got = cases.values_and_gradients(paired.call, chain, operands, names)

@@ -46,10 +46,23 @@ class Pool:
         return self._reduce(x, lowest, lax.max)
 
     def plain_winners(self, x: Array) -> Array:
-        x, labels = widen(x), jnp.zeros_like(widen(x))
+        return jax.jvp(self.plain, (widen(x),), (self._labels(widen(x)),))[1].astype(
+            self.label_dtype
+        )
+
+    def at_winners(self, x: Array, winners: Array) -> Array:
+        """A tiled maximum whose winners are known, which is linear in `x`."""
+        x, window = widen(x), self.window
+        for axis, size in enumerate(window.size, start=1):
+            winners = jnp.repeat(winners, size, axis)
+        x = lax.slice(x, (0,) * x.ndim, winners.shape)
+        return self._reduce(jnp.where(self._labels(x) == winners.astype(x.dtype), x, 0), 0, lax.add)
+
+    def _labels(self, x: Array) -> Array:
+        labels = jnp.zeros_like(x)
         for axis, size in enumerate(self.window.size, start=1):
             labels = labels * size + lax.broadcasted_iota(x.dtype, x.shape, axis) % size
-        return jax.jvp(self.plain, (x,), (labels,))[1].astype(self.label_dtype)
+        return labels
 
     def _reduce(self, x: Array, start: float, combine: Callable) -> Array:
         window = self.window
