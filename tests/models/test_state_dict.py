@@ -1,5 +1,7 @@
 """Each module's weights reach its own layer, whatever has become of the dict's order."""
 
+import tempfile
+
 import jax
 import numpy as np
 import pytest
@@ -8,9 +10,16 @@ import safetensors.numpy
 import jaxcnn as jc
 from tests.helpers import assert_close, normal
 
+
+def through_a_file(tensors):
+    with tempfile.TemporaryDirectory() as folder:
+        safetensors.numpy.save_file(tensors, f"{folder}/weights.safetensors")
+        return safetensors.numpy.load_file(f"{folder}/weights.safetensors")
+
+
 REORDERINGS = {
     "sorted": lambda tensors: jax.tree.map(np.asarray, tensors),
-    "safetensors": lambda tensors: safetensors.numpy.load(safetensors.numpy.save(tensors)),
+    "safetensors": through_a_file,
     "reversed": lambda tensors: dict(reversed(tensors.items())),
 }
 reorderings = pytest.mark.parametrize("reorder", REORDERINGS.values(), ids=REORDERINGS)
