@@ -37,6 +37,8 @@ def prepare(name: str, function: str, arguments: list) -> dict:
 
 
 def time_round(name: str) -> dict:
+    # After a pause, caches and freed pages are cold, as they never are in a training loop.
+    _prepared[name].run()
     seconds, began = [], time.perf_counter()
     while time.perf_counter() - began < _SECONDS_A_ROUND:
         seconds.append(_prepared[name].run())
