@@ -58,8 +58,10 @@ def digest_arrays(tree: Any) -> str:
 
 
 def _as_numpy(leaf: Any) -> np.ndarray:
-    if isinstance(leaf, jax.Array | np.ndarray | np.generic):
+    if isinstance(leaf, jax.Array):
         return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+    if isinstance(leaf, np.ndarray | np.generic):
+        return np.asarray(leaf)
     # NumPy cannot read every PyTorch tensor, such as one in bfloat16.
     return np.asarray(leaf.tolist() if hasattr(leaf, "tolist") else leaf)
 
