@@ -22,7 +22,8 @@ from jaxcnn.kernels.stream.partials import masked_vectors
 from jaxcnn.kernels.stream.prologue import Formula, Prologue, Settings
 
 _VALUES_IN_A_RUN = 2**14
-_FEWEST_PIXELS = 32
+# A run's pixels are summed one after another, so a long one would gather rounding.
+_FEWEST_PIXELS, _MOST_PIXELS = 32, 256
 
 
 class Runs:
@@ -30,7 +31,8 @@ class Runs:
 
     def __init__(self, pixels: int, channels: int) -> None:
         self.pixels, self.channels = pixels, channels
-        self.length = even_part(pixels, max(_FEWEST_PIXELS, _VALUES_IN_A_RUN // channels))
+        most = min(_MOST_PIXELS, max(_FEWEST_PIXELS, _VALUES_IN_A_RUN // channels))
+        self.length = even_part(pixels, most)
         self.count = ceil_div(pixels, self.length)
 
     def tasks(self) -> Iterator[tuple[Index, Box]]:
