@@ -12,7 +12,7 @@ from benchmarks.comparisons import COMPARISONS
 
 #: Each bar's label, with the comparison or the whole job that it shows, and the peers.
 BARS = {
-    "Training step\nagainst Flax, Equinox and Keras": ("step", "JAX"),
+    "Training step\nagainst JAX libraries": ("step", "JAX"),
     "Training step\nagainst PyTorch": ("step", "PyTorch"),
     "Training step in bfloat16\nagainst PyTorch": ("bfloat16", "PyTorch"),
     "Inference\nagainst ONNX Runtime and PyTorch": ("infer", "the faster"),
