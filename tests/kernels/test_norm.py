@@ -75,9 +75,10 @@ def test_a_large_mean_costs_the_variance_no_precision(lanes, registers, shape, g
 
 
 @pytest.mark.parametrize("norm", [None, "batch", "given"])
-@pytest.mark.parametrize("operation", [None, square(7, 3, 21, 5)])
-def test_prelu_learns_its_slopes(norm, operation):
-    check(Block(Prologue(norm, activation="prelu", dropout=True), operation), (3, 7, 7, 21))
+@pytest.mark.parametrize(("channels", "convolves"), [(21, False), (21, True), (3, True)])
+def test_prelu_learns_its_slopes(norm, channels, convolves):
+    operation = square(7, 3, channels, 5) if convolves else None
+    check(Block(Prologue(norm, activation="prelu", dropout=True), operation), (3, 7, 7, channels))
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)

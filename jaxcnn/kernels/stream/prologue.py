@@ -55,6 +55,11 @@ class Prologue:
     #: `seed` and `boost`.
     dropout: bool = False
 
+    @property
+    def is_per_channel(self) -> bool:
+        """Whether it must know which channel a value is in."""
+        return bool(self.norm) or self.activation == "prelu"
+
     def plain(self, operands: Mapping[str, Array]) -> Array:
         """The result, in at least float32."""
         x = widen(operands["x"])

@@ -90,7 +90,7 @@ class Source:
 
         # With few channels, a row of pixels is best copied as one long pixel.
         in_rows = target.steps[-1] == self.channels and box.strides[-1] == 1
-        in_rows = in_rows and is_ragged(self.channels) and not self.prologue.norm
+        in_rows = in_rows and is_ragged(self.channels) and not self.prologue.is_per_channel
         if in_rows:
             inside = inside._replace(extent=(*extent[:-1], 1), width=extent[-1] * self.channels)
         self.load(target.moved(low), inside, ragged)
