@@ -1,73 +1,38 @@
 """Plots. Each returns a matplotlib figure, made without pyplot, for `savefig`."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxcnn import extras
+from jaxcnn.analysis.figures import Figure, draw_by_epoch, make_panels, plain_text
+from jaxcnn.analysis.sweep_plots import scores, sweep_curves
 from jaxcnn.sweeps.results import Sweep
 from jaxcnn.training.labels import check_labels
 from jaxcnn.training.run import Run
 
-Figure = Any
-Names = Sequence[str] | None
+__all__ = ["confusion_matrix", "curves", "feature_maps", "filters", "mistakes", "overlay", "scores"]
 
-_NAMED_TRIALS = 5
-_MOST_TICKS = 6
+Names = Sequence[str] | None
 
 
 def curves(result: Run | Sweep) -> Figure:
     """A run's scores by epoch, or a sweep's monitor by epoch with its best trials named."""
     if isinstance(result, Sweep):
-        figure, (axes,) = _panels(1, (7.5, 4))
-        labels = {name: result.labels(name) for name in _setting_names(result)}
-        for rank, trial in reversed(list(enumerate(result.ranking))):
-            named = rank < _NAMED_TRIALS and trial.status != "diverged"
-            label = _text(", ".join(f"{name}={labels[name][trial]}" for name in trial.config))
-            style = {"color": f"C{rank}", "label": f" {label}"} if named else {"color": "0.8"}
-            _line(axes, trial.history.get(result.monitor.name, []), **style)
-        axes.set_ylabel(_text(result.monitor.name))
-        figure.legend(loc="outside right upper", fontsize=8, frameon=False, reverse=True)
-        return figure
+        return sweep_curves(result)
     if not isinstance(result, Run):
         raise TypeError(
             f"curves takes the result of fit or sweep, but got a {type(result).__name__}."
         )
     names = [name for name in result.history if not name.startswith("val_")]
-    figure, panels = _panels(len(names), (4, 3))
+    figure, panels = make_panels(len(names), (4, 3))
     for axes, name in zip(panels, names, strict=True):
-        _line(axes, result.history[name], label="training")
+        draw_by_epoch(axes, result.history[name], label="training")
         if f"val_{name}" in result.history:
-            _line(axes, result.history[f"val_{name}"], label="validation")
-        axes.set_ylabel(_text(name))
+            draw_by_epoch(axes, result.history[f"val_{name}"], label="validation")
+        axes.set_ylabel(plain_text(name))
         axes.legend(frameon=False)
-    return figure
-
-
-def scores(found: Sweep) -> Figure:
-    """A sweep's monitor against each setting. Trials that halving stopped are hollow."""
-    trials = [trial for trial in found.trials if trial.epochs and trial.status != "diverged"]
-    names = _setting_names(found)
-    figure, panels = _panels(len(names), (3.4, 3))
-    for axes, name in zip(panels, names, strict=True):
-        having = [trial for trial in trials if name in trial.config]
-        values = [trial.config[name] for trial in having]
-        if not all(
-            isinstance(value, int | float) and not isinstance(value, bool) for value in values
-        ):
-            labels = found.labels(name)
-            values = [_text(labels[trial]) for trial in having]
-        elif values and min(values) > 0 and max(values) >= 20 * min(values):
-            axes.set_xscale("log")
-        elif len(set(values)) <= _MOST_TICKS:
-            axes.set_xticks(sorted(set(values)))
-        faces = ["none" if trial in found.dropped else "C0" for trial in having]
-        results = [trial.scores[found.monitor.name] for trial in having]
-        axes.scatter(values, results, facecolors=faces, edgecolors="C0")
-        axes.set(xlabel=_text(name), ylabel=_text(found.monitor.name))
     return figure
 
 
@@ -107,12 +72,12 @@ def confusion_matrix(outputs: ArrayLike, labels: ArrayLike, classes: Names = Non
     counts = np.zeros((len(names), len(names)), int)
     np.add.at(counts, (truth, logits.argmax(-1)), 1)
     shares = counts / np.maximum(1, counts.sum(1, keepdims=True))
-    figure, (axes,) = _panels(1, (min(12, 2.5 + 0.38 * len(names)),) * 2)
+    figure, (axes,) = make_panels(1, (min(12, 2.5 + 0.38 * len(names)),) * 2)
     axes.imshow(shares, "Blues", vmin=0, vmax=1)
     axes.set(xlabel="predicted", ylabel="true")
     if len(names) <= 40:
-        axes.set_xticks(range(len(names)), map(_text, names), rotation=45, ha="right")
-        axes.set_yticks(range(len(names)), map(_text, names))
+        axes.set_xticks(range(len(names)), map(plain_text, names), rotation=45, ha="right")
+        axes.set_yticks(range(len(names)), map(plain_text, names))
         for row, column in np.argwhere(counts):
             color = "white" if shares[row, column] > 0.5 else "black"
             axes.text(
@@ -140,35 +105,17 @@ def mistakes(
     return figure
 
 
-def _setting_names(found: Sweep) -> list[str]:
-    return list(dict.fromkeys(name for trial in found.trials for name in trial.config))
-
-
-def _panels(count: int, size: tuple[float, ...], most_columns: int = 4) -> tuple[Figure, list[Any]]:
-    columns = max(1, min(count, most_columns))
-    rows = max(1, math.ceil(count / columns))
-    matplotlib = extras.require("matplotlib.figure", "plot")
-    figure = matplotlib.Figure((columns * size[0], rows * size[1]), layout="constrained")
-    return figure, [figure.add_subplot(rows, columns, 1 + index) for index in range(count)]
-
-
 def _gallery(tiles: Any, inches: float, titles: Names = None) -> tuple[Figure, list[Any]]:
     columns = 4 if inches > 1.5 else 8
-    figure, panels = _panels(
+    figure, panels = make_panels(
         len(tiles), (inches, inches + (0 if titles is None else 0.35)), columns
     )
     for index, (axes, tile) in enumerate(zip(panels, tiles, strict=True)):
         axes.imshow(tile, "gray", vmin=0, vmax=1, interpolation="nearest")
         axes.set_axis_off()
         if titles is not None:
-            axes.set_title(_text(titles[index]), fontsize=9)
+            axes.set_title(plain_text(titles[index]), fontsize=9)
     return figure, panels
-
-
-def _line(axes: Any, values: list[float], **style: Any) -> None:
-    axes.plot(range(1, len(values) + 1), values, marker=".", **style)
-    axes.set_xlabel("epoch")
-    axes.xaxis.get_major_locator().set_params(integer=True)
 
 
 def _pixels(image: np.ndarray, stretch: bool = False) -> np.ndarray:
@@ -212,8 +159,3 @@ def _require_count(samples: np.ndarray, **others: Any) -> None:
     for name, values in others.items():
         if values is not None and len(values) != len(samples):
             raise ValueError(f"There are {len(samples)} samples, but {name} has {len(values)}.")
-
-
-def _text(name: str) -> str:
-    """Matplotlib reads text between dollar signs as mathematics."""
-    return str(name).replace("$", r"\$")
