@@ -249,8 +249,8 @@ MUTANTS = [
     ),
     (
         "sweeps/ranking.py",
-        "return failures, stage, means",
-        "return stage, means",
+        "return failures, stage, unfinished, means",
+        "return stage, unfinished, means",
         "sweeps/test_ranking.py -k diverged",
     ),
     (

@@ -2,76 +2,89 @@
 
 import math
 import statistics
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from jaxcnn.core.geometry import ceil_div
-from jaxcnn.sweeps.space import hashable, partition, seed_of, without_seed
+from jaxcnn.sweeps.space import hashable, partition, seed_of, without_repeats
 from jaxcnn.training.digests import stable_text
 from jaxcnn.training.run import Run
-from jaxcnn.training.stopping import Monitor
-from jaxcnn.training.trial import Trial
-
-#: The trials that differ only in their seed.
-Configuration = list[Trial]
+from jaxcnn.training.stopping import EarlyStopping, Monitor
 
 _LOSSES = Monitor("val_loss", False), Monitor("loss", False)
+
+
+class Ranked(Protocol):
+    """What ranking needs of a trial, whether it is being trained or was read from a folder."""
+
+    run: Run
+    score_names: list[str]
+    stopping: EarlyStopping | None
+
+
+#: The trials of one configuration, which differ only in their seed and fold.
+Repeats = list[Ranked]
 
 
 class Ranking:
     """Orders by the monitor, then by the losses, then by the settings: never by position."""
 
-    def __init__(self, trials: list[Trial], monitor: Monitor) -> None:
+    def __init__(self, trials: Sequence[Ranked], monitor: Monitor) -> None:
         self.monitor = monitor
         #: The runs that halving stopped.
         self.dropped: set[Run] = set()
-        self._configurations = partition(trials, lambda t: hashable(without_seed(t.run.config)))
+        self._configurations = partition(trials, lambda t: hashable(without_repeats(t.run.config)))
         self._contenders = self._configurations
         self._names = {
-            seeds[0]: stable_text(without_seed(seeds[0].run.config))
-            for seeds in self._configurations
+            repeats[0]: stable_text(without_repeats(repeats[0].run.config))
+            for repeats in self._configurations
         }
+        self._folds = {trial: stable_text(trial.run.config.get("fold")) for trial in trials}
 
-    def configurations(self) -> list[Configuration]:
-        """The configurations, best first, each with its best seed first."""
+    def configurations(self) -> list[Repeats]:
+        """The configurations, best first, each with its best trial first."""
 
-        def seed_order(trial: Trial) -> Any:
-            return self._costs(trial, None) or (math.inf,), seed_of(trial.run.config)
+        def trial_order(trial: Ranked) -> Any:
+            costs = self._costs(trial, None) or (math.inf,)
+            return costs, seed_of(trial.run.config), self._folds[trial]
 
-        ordered = sorted(self._configurations, key=lambda seeds: self._order(seeds, None))
-        return [sorted(seeds, key=seed_order) for seeds in ordered]
+        ordered = sorted(self._configurations, key=lambda repeats: self._order(repeats, None))
+        return [sorted(repeats, key=trial_order) for repeats in ordered]
 
-    def trials(self) -> list[Trial]:
-        """The seeds of each configuration in turn. Those that have no score come last."""
-        ordered = [trial for seeds in self.configurations() for trial in seeds]
+    def trials(self) -> list[Ranked]:
+        """The trials of each configuration in turn. Those that have no score come last."""
+        ordered = [trial for repeats in self.configurations() for trial in repeats]
         return sorted(ordered, key=lambda trial: not self.is_sound(trial))
 
-    def is_sound(self, trial: Trial) -> bool:
+    def is_sound(self, trial: Ranked) -> bool:
         return self._costs(trial, None) is not None
 
     def halve(self, epoch: int, factor: int) -> list[Run]:
         """The runs that go no further than `epoch`. It reads only histories, so a resume agrees."""
-        reached = [s for s in self._contenders if any(trial.run.epochs >= epoch for trial in s)]
-        reached.sort(key=lambda seeds: self._order(seeds, epoch))
+        reached = [r for r in self._contenders if any(trial.run.epochs >= epoch for trial in r)]
+        reached.sort(key=lambda repeats: self._order(repeats, epoch))
         kept = ceil_div(len(reached), factor)
         self._contenders = reached[:kept]
         # One that a smaller sweep trained to its end keeps the rank of its final score.
-        unfinished = [s for s in reached[kept:] if any(t.run.status == "running" for t in s)]
-        runs = [trial.run for seeds in unfinished for trial in seeds]
+        unfinished = [r for r in reached[kept:] if any(t.run.status == "running" for t in r)]
+        runs = [trial.run for repeats in unfinished for trial in repeats]
         self.dropped.update(runs)
         return runs
 
-    def _order(self, seeds: Configuration, epoch: int | None) -> Any:
+    def _order(self, repeats: Repeats, epoch: int | None) -> Any:
         """What sorts a configuration, as things stand or as they stood after `epoch`."""
-        begun = [trial for trial in seeds if trial.run.epochs or trial.run.status == "diverged"]
+        begun = [trial for trial in repeats if trial.run.epochs or trial.run.status == "diverged"]
         costs = [cost for trial in begun if (cost := self._costs(trial, epoch))]
-        # fsum makes a mean independent of the seeds' order.
+        # fsum makes a mean independent of the trials' order.
         means = [statistics.fmean(column) for column in zip(*costs, strict=True)]
         failures = 1 - len(costs) / len(begun) if begun else 1
-        is_dropped = seeds[0].run in self.dropped
-        stage = -max(trial.run.epochs for trial in seeds) if is_dropped else -math.inf
-        return failures, stage, means, self._names[seeds[0]]
+        is_dropped = repeats[0].run in self.dropped
+        stage = -max(trial.run.epochs for trial in repeats) if is_dropped else -math.inf
+        # A mean over only some of the folds cannot be compared with one over all.
+        unfinished = statistics.fmean(trial.run.status == "interrupted" for trial in repeats)
+        return failures, stage, unfinished, means, self._names[repeats[0]]
 
-    def _costs(self, trial: Trial, epoch: int | None) -> tuple[float, ...] | None:
+    def _costs(self, trial: Ranked, epoch: int | None) -> tuple[float, ...] | None:
         """The monitor and then the losses, such that less is better; `None` if it has failed."""
         run = trial.run
         is_past = epoch is not None and run.epochs >= epoch
@@ -88,6 +101,15 @@ class Ranking:
             for one in (self.monitor, *_LOSSES)
         )
         return None if math.inf in costs else costs
+
+
+def default_monitor(score_names: list[str]) -> str:
+    return next(name for name in ("val_accuracy", "val_loss", "loss") if name in score_names)
+
+
+def shared_scores(trials: Sequence[Ranked]) -> list[str]:
+    """The names of the scores that every trial has."""
+    return [n for n in trials[0].score_names if all(n in trial.score_names for trial in trials)]
 
 
 def halving_rungs(factor: int, epochs: int) -> list[int]:

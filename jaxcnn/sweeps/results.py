@@ -1,8 +1,7 @@
 """What a sweep found."""
 
 import math
-import statistics
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -13,19 +12,23 @@ from jaxcnn.core.layer import Layer
 from jaxcnn.core.printing import format_settings
 from jaxcnn.core.settings import require_int
 from jaxcnn.core.shapes import PyTree
+from jaxcnn.sweeps import tabulating
+from jaxcnn.sweeps.configuration import Configuration
 from jaxcnn.sweeps.ranking import Ranking
-from jaxcnn.sweeps.space import without_seed
+from jaxcnn.sweeps.space import setting_names
 from jaxcnn.tables import format_table
 from jaxcnn.training import checks, scoring
 from jaxcnn.training.batches import open_inputs
 from jaxcnn.training.objective import SIGMOID_LOSSES, SOFTMAX_LOSSES, bare
 from jaxcnn.training.pixel_range import check_pixel_range
 from jaxcnn.training.run import DivergenceError, Run
-from jaxcnn.training.trial import Trial
+from jaxcnn.training.step import Trainer
 
 
 class Sweep:
-    """The outcome of `sweep`. Printing it shows the ranking.
+    """The outcome of `sweep`. Printing it shows the ranking, with a row for each configuration.
+
+    A configuration is the trials that differ only in `seed` and `fold`.
 
     Attributes:
         trials: A `Run` for each entry of the search space, in its order. Equal entries share one.
@@ -33,31 +36,43 @@ class Sweep:
         dropped: The trials that halving stopped.
     """
 
-    def __init__(self, entries: list[Trial], ranking: Ranking) -> None:
-        self.trials = [trial.run for trial in entries]
-        self.monitor, self.dropped = ranking.monitor, ranking.dropped
-        self._ranking = ranking
-        self._models = {trial.run: trial.trainer.model for trial in entries}
+    def __init__(
+        self, trials: list[Run], ranking: Ranking, trainers: Mapping[Run, Trainer]
+    ) -> None:
+        self.trials, self.monitor, self.dropped = trials, ranking.monitor, ranking.dropped
+        self._ranking, self._trainers = ranking, trainers
 
     @property
     def ranking(self) -> list[Run]:
         """The trials by their configuration's mean, and then by their own score, best first.
 
-        Configurations that halving stopped follow, then those with a seed that diverged, and then
+        Configurations that halving stopped follow, then those with a trial that diverged, and then
         the diverged trials.
         """
         return [trial.run for trial in self._ranking.trials()]
 
     @property
+    def configurations(self) -> list[Configuration]:
+        """Each configuration with its trials, best first."""
+        return [
+            Configuration(
+                trials=[trial.run for trial in repeats],
+                scored=[trial.run for trial in repeats if self._ranking.is_sound(trial)],
+                is_dropped=repeats[0].run in self.dropped,
+            )
+            for repeats in self._ranking.configurations()
+        ]
+
+    @property
     def best(self) -> Run:
-        """The best seed of the configuration with the best mean. It never diverged."""
-        return self._top(1)[0].run
+        """The best trial of the configuration with the best mean. It never diverged."""
+        return self._top(1)[0]
 
     def model(self, trial: Run | None = None) -> Layer:
         """The model that `trial`, or the best, was trained as."""
-        if trial is not None and trial not in self._models:
+        if trial is not None and trial not in self.trials:
             raise ValueError(f"Expected one of this sweep's trials, but got {trial!r:.80}.")
-        return self._models[trial or self.best]
+        return self._trainers[trial or self.best].model
 
     def labels(self, name: str) -> dict[Run, str]:
         """Each trial's value of a setting, as short text that differs where the values do."""
@@ -67,40 +82,17 @@ class Sweep:
 
     def records(self) -> list[dict[str, Any]]:
         """One flat dict for each trial, all with the same keys, for pandas or `csv.DictWriter`."""
-        settings, scores = self._settings(), _keys(trial.history for trial in self.trials)
-        taken = {"trial", "status", "epochs", *scores}
-        return [
-            {
-                "trial": number,
-                **{f"config_{k}" if k in taken else k: trial.config.get(k) for k in settings},
-                "status": trial.status,
-                "epochs": trial.epochs,
-                **{name: _final(trial, name) for name in scores},
-            }
-            for number, trial in enumerate(self.trials)
-        ]
+        return tabulating.trial_records(self.trials)
 
     def over_seeds(self) -> list[dict[str, Any]]:
-        """For each `config`, best first: the monitor's `mean` and `std` over its `seeds`.
+        """One dict for each configuration, best first, all with the same keys.
 
-        The standard deviation is the sample's, so it is NaN for one seed. Seeds that diverged are
-        counted in `diverged`, and put their configuration last.
+        It has the settings, one by one and as `config`; the monitor's `mean` and `std`; each
+        score's, such as `val_loss_mean` and `val_loss_std`; and how many `seeds`, `folds` and
+        `trials` there are. The deviation is the sample's, so it is NaN for one trial. Trials that
+        diverged are left out of both, are counted in `diverged`, and put their configuration last.
         """
-        rows = []
-        for seeds in self._ranking.configurations():
-            sound = [trial.run for trial in seeds if self._ranking.is_sound(trial)]
-            values = [run.scores[self.monitor.name] for run in sound]
-            unstarted = [t for t in seeds if not t.run.epochs and t.run.status != "diverged"]
-            rows.append(
-                {
-                    "config": without_seed(seeds[0].run.config),
-                    "mean": statistics.fmean(values) if values else math.nan,
-                    "std": statistics.stdev(values) if len(values) > 1 else math.nan,
-                    "seeds": len(seeds),
-                    "diverged": len(seeds) - len(sound) - len(unstarted),
-                }
-            )
-        return rows
+        return tabulating.configuration_records(self.configurations, self.trials, self.monitor.name)
 
     def predict(self, x: Any, top: int = 1, *, batch_size: int = 128) -> PyTree:
         """The outputs of an ensemble of the `top` trials.
@@ -111,11 +103,12 @@ class Sweep:
         trials = self._top(require_int("top", top))
         batches, forwards = open_inputs(x, batch_size), []
         for trial in trials:
-            checks.check_layout(trial.trainer.model, batches.example[0])
-            check_pixel_range(trial.trainer.model, batches)
-            forwards.append(scoring.Forward(trial.trainer.model, trial.run.params, trial.run.state))
+            model = self.model(trial)
+            checks.check_layout(model, batches.example[0])
+            check_pixel_range(model, batches)
+            forwards.append(scoring.Forward(model, trial.params, trial.state))
         outputs = scoring.collect_outputs(batches, lambda x: [forward(x) for forward in forwards])
-        loss = bare(trials[0].trainer.objective.loss)
+        loss = bare(self._trainers[trials[0]].objective.loss)
 
         def combine(*members: np.ndarray) -> np.ndarray:
             stacked = jnp.stack(members).astype(jnp.float32)
@@ -132,41 +125,30 @@ class Sweep:
 
     def table(self, most: int | None = None) -> tuple[list[str], list[list[str]]]:
         """The header and the rows of the ranking, as text."""
-        settings = {name: self.labels(name) for name in self._settings()}
-        scores = list(dict.fromkeys([self.monitor.name, "loss"]))
-        rows = [
-            [
-                str(rank),
-                *(labels.get(trial, "") for labels in settings.values()),
-                *(f"{_final(trial, name):.4f}" if trial.epochs else "" for name in scores),
-                str(trial.epochs),
-                trial.status,
-            ]
-            for rank, trial in enumerate(self.ranking[:most], start=1)
-        ]
-        return ["rank", *settings, *scores, "epochs", "status"], rows
+        names = setting_names(trial.config for trial in self.trials)
+        labels = {name: self.labels(name) for name in names}
+        return tabulating.ranking_table(self.configurations, labels, self.monitor.name, most)
 
     def __repr__(self) -> str:
-        lost = all(trial.status == "diverged" for trial in self.trials)
-        return format_table(*self.table(), left=0) + ("\nAll trials diverged." if lost else "")
-
-    def _top(self, count: int) -> list[Trial]:
-        sound = list(filter(self._ranking.is_sound, self._ranking.trials()))
-        if not sound and any(trial.status == "interrupted" for trial in self.trials):
-            raise ValueError("The sweep was interrupted before any trial had a score.")
-        if not sound:
-            raise DivergenceError(
-                f"All {len(self.trials)} trials diverged. Try lower learning rates."
+        lines = [format_table(*self.table(), left=0)]
+        statuses = [trial.status for trial in dict.fromkeys(self.trials)]
+        if set(statuses) == {"diverged"}:
+            lines.append("All trials diverged.")
+        if unfinished := statuses.count("interrupted"):
+            lines.append(
+                f"The sweep is unfinished: {unfinished} of {len(statuses)} trials have more to do."
             )
-        return sound[:count]
+        return "\n".join(lines)
 
-    def _settings(self) -> list[str]:
-        return _keys(trial.config for trial in self.trials)
-
-
-def _final(trial: Run, name: str) -> float:
-    return math.nan if trial.status == "diverged" else trial.scores.get(name, math.nan)
-
-
-def _keys(dicts: Iterable[dict[str, Any]]) -> list[str]:
-    return list(dict.fromkeys(name for entries in dicts for name in entries))
+    def _top(self, count: int) -> list[Run]:
+        sound = [trial.run for trial in self._ranking.trials() if self._ranking.is_sound(trial)]
+        if sound:
+            return sound[:count]
+        statuses = {trial.status for trial in self.trials}
+        if "interrupted" in statuses:
+            raise ValueError("The sweep was interrupted before any trial had a score.")
+        if statuses != {"diverged"}:
+            raise DivergenceError(
+                f"No trial has a finite {self.monitor.name} and loss, so there is no best."
+            )
+        raise DivergenceError(f"All {len(self.trials)} trials diverged. Try lower learning rates.")

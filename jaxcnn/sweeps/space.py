@@ -17,6 +17,9 @@ T = TypeVar("T")
 Config = dict[str, Any]
 Distribution = Callable[[np.random.Generator], Any]
 
+#: The settings that repeat a configuration. Its score is the mean over them.
+REPEATS = ("seed", "fold")
+
 
 def grid(**values: Iterable[Any]) -> list[dict[str, Any]]:
     """Every combination of the settings' values.
@@ -94,6 +97,14 @@ def seed_of(config: Config) -> int:
 
 def without_seed(config: Config) -> Config:
     return {name: value for name, value in config.items() if name != "seed"}
+
+
+def without_repeats(config: Config) -> Config:
+    return {name: value for name, value in config.items() if name not in REPEATS}
+
+
+def setting_names(configs: Iterable[Config]) -> list[str]:
+    return list(dict.fromkeys(name for config in configs for name in config))
 
 
 def hashable(value: Any) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from jaxcnn.core.settings import require_int
 from jaxcnn.io.paths import PathLike
 from jaxcnn.sweeps.building import Build, make_trials
 from jaxcnn.sweeps.groups import form_groups
-from jaxcnn.sweeps.ranking import Ranking, halving_rungs
+from jaxcnn.sweeps.ranking import Ranking, default_monitor, halving_rungs, shared_scores
 from jaxcnn.sweeps.results import Sweep
 from jaxcnn.sweeps.space import read_space
 from jaxcnn.training import loop
@@ -66,7 +66,8 @@ def sweep(
             and any other arguments of `fit`, which replace the sweep's for that trial.
         space: Dicts of settings. Trials that differ only in floats share one program, where
             `build` gives the same for traced values. `seed` is not passed to `build`: with `key`
-            it decides `trial.key`.
+            it decides `trial.key`. `fold` is passed, for `build` to choose `data` and `validation`.
+            A configuration's score is its mean over both.
         static: Float settings that are never to be traced.
         monitor: The entry of the history that ranks trials, and that `patience` watches. By default
             they are ranked by `val_accuracy`, or failing that by `val_loss` or `loss`.
@@ -91,7 +92,7 @@ def sweep(
     factor = _halving_factor(halving)
     rungs = halving_rungs(factor, max(trial.options.epochs for trial in trials)) if factor else []
     ranking = Ranking(trials, _ranking_monitor(trials, monitor, maximize))
-    found = Sweep(entries, ranking)
+    found = Sweep([t.run for t in entries], ranking, {t.run: t.trainer for t in trials})
     static_names = [static] if isinstance(static, str) else list(static)
     groups = form_groups(builder, trials, static_names, group_size)
 
@@ -120,9 +121,9 @@ def _ranking_monitor(trials: list[Trial], name: str | None, maximize: bool | Non
     built = {(trial.options.monitor, trial.options.maximize) for trial in trials}
     if name is None and len(built) == 1:
         ((name, maximize),) = built
-    shared = [n for n in trials[0].score_names if all(n in trial.score_names for trial in trials)]
+    shared = shared_scores(trials)
     if name is None:
-        name = next(name for name in ("val_accuracy", "val_loss", "loss") if name in shared)
+        name = default_monitor(shared)
         watched = {trial.stopping.monitor.name for trial in trials if trial.stopping}
         if maximize is not None and watched - {name}:
             raise ValueError(

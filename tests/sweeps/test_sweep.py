@@ -157,7 +157,8 @@ def test_the_seed_alone_decides_the_key():
         "mean": pytest.approx(np.mean(scores)),
         "std": pytest.approx(np.std(scores, ddof=1)),
     }
-    assert found.over_seeds()[0] == {"config": {"lr": 0.1}, "seeds": 3, "diverged": 0, **expected}
+    expected |= {"config": {"lr": 0.1}, "seeds": 3, "diverged": 0}
+    assert {name: found.over_seeds()[0][name] for name in expected} == expected
 
 
 @pytest.mark.parametrize("group_size", [1, 3])
