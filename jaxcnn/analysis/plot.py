@@ -7,12 +7,22 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxcnn.analysis.figures import Figure, draw_by_epoch, make_panels, plain_text
+from jaxcnn.analysis.heatmap import heatmap
 from jaxcnn.analysis.sweep_plots import scores, sweep_curves
 from jaxcnn.sweeps.results import Sweep
 from jaxcnn.training.labels import check_labels
 from jaxcnn.training.run import Run
 
-__all__ = ["confusion_matrix", "curves", "feature_maps", "filters", "mistakes", "overlay", "scores"]
+__all__ = [
+    "confusion_matrix",
+    "curves",
+    "feature_maps",
+    "filters",
+    "heatmap",
+    "mistakes",
+    "overlay",
+    "scores",
+]
 
 Names = Sequence[str] | None
 
