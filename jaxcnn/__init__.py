@@ -68,7 +68,7 @@ from jaxcnn.layers.trivial_augment import trivial_augment
 from jaxcnn.sweeps.results import Sweep
 from jaxcnn.sweeps.space import choice, grid, log_uniform, random_search, uniform
 from jaxcnn.sweeps.sweep import sweep
-from jaxcnn.training import augment, losses
+from jaxcnn.training import augment, losses, metrics
 from jaxcnn.training.fit import fit
 from jaxcnn.training.run import DivergenceError, Run
 from jaxcnn.training.step import TrainState, trainer
@@ -134,6 +134,7 @@ __all__ = [
     "low_rank_dense",
     "lstm",
     "max_pool",
+    "metrics",
     "models",
     "module",
     "monarch_dense",

@@ -9,7 +9,7 @@ from jaxcnn.training.batches import open_batches, open_inputs
 from jaxcnn.training.losses import cross_entropy
 from jaxcnn.training.objective import Metrics, Objective, Score
 from jaxcnn.training.pixel_range import check_pixel_range
-from jaxcnn.training.scoring import Forward, collect_outputs, mean_scores
+from jaxcnn.training.scoring import Forward, collect_outputs, score_data
 
 
 def predict(model: Layer, params: Params, state: State, x: Any, *, batch_size: int = 128) -> PyTree:
@@ -36,7 +36,7 @@ def evaluate(
     metrics: Metrics = (),
     batch_size: int = 128,
 ) -> dict[str, float]:
-    """The loss and the metrics in eval mode, each a mean over every sample of `data`.
+    """The loss and the metrics in eval mode, each over every sample of `data`.
 
     Example:
         >>> model, data = jc.identity(), (jnp.eye(3), jnp.array([0, 1, 2]))
@@ -51,5 +51,5 @@ def evaluate(
     forward = Forward(model, params, state)
     checks.check_values(batches, objective, forward.output_shape(batches.example[0]))
     totals = compiled.jit(objective.totals, objective.identity and ("totals", objective.identity))
-    scores = mean_scores(batches, objective, lambda batch: totals(forward(batch[0]), batch[1]))
-    return {name: float(score) for name, score in scores.items()}
+    scores = score_data(batches, [objective], lambda batch: totals(forward(batch[0]), batch[1]))
+    return {name: float(scores[name][0]) for name in objective.names}

@@ -310,7 +310,7 @@ MUTANTS = [
         "training/test_compiled.py -k settings_of_jax",
     ),
     (
-        "training/epoch.py",
+        "training/tally.py",
         "self.batch_sizes += [batch_size] * steps",
         "self.batch_sizes += [1] * steps",
         "training/test_batches.py -k short",

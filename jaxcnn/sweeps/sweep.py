@@ -50,6 +50,7 @@ def sweep(
     halving: int | bool = False,
     patience: int | None = None,
     group_size: int | None = None,
+    log_every: int | None = None,
     callback: Callback | None = None,
     checkpoint: PathLike | None = None,
     resume: Resume = False,
@@ -130,4 +131,4 @@ def _ranking_monitor(trials: list[Trial], name: str | None, maximize: bool | Non
                 f"maximize could mean {name}, which ranks the trials, or {min(watched)}, which "
                 f"patience watches. Name one for both: monitor={name!r}."
             )
-    return Monitor.of(name, maximize, shared)
+    return Monitor.of(name, maximize, shared, trials[0].directions)

@@ -1,5 +1,6 @@
 """Checkpoints: a folder with one file for each run, replaced after each of its epochs."""
 
+import bisect
 import collections
 import contextlib
 import itertools
@@ -16,7 +17,7 @@ from jaxcnn.training import checkpoint_file, optimizers
 from jaxcnn.training.checkpoint_file import Header, config_as_json
 from jaxcnn.training.digests import digest_text, stable_text
 from jaxcnn.training.identity import Identity, defines_the_run, differences
-from jaxcnn.training.run import History, Snapshot
+from jaxcnn.training.run import History, Snapshot, StepLog
 from jaxcnn.training.step import TrainState
 from jaxcnn.training.trial import Group, Trial
 
@@ -37,6 +38,7 @@ class Saved(NamedTuple):
     stopped_by_callback: bool
     #: Whether the snapshots hold only the weights of training, as in version 1.
     lacks_result: bool
+    steps: StepLog
 
 
 class Checkpoint:
@@ -70,14 +72,20 @@ class Checkpoint:
             header.diverged_at,
             header.stopped_by_callback,
             lacks_result,
+            checkpoint_file.step_log(arrays),
         )
         if trial.options.resume != "changed":
             return saved
         opt_state = optimizers.with_settings_of(start.opt_state, latest.training.opt_state)
+        diverged_at = None if changes or header.version == 1 else header.diverged_at
+        # The steps of an epoch that diverged are about to be taken again.
+        last = diverged_at or int(latest.training.step)
+        count = bisect.bisect(saved.steps.get("step", ()), last)
         return saved._replace(
             latest=latest._replace(training=latest.training._replace(opt_state=opt_state)),
             best=None if self._changes_the_monitor(changes) else best,
-            diverged_at=None if changes or header.version == 1 else header.diverged_at,
+            diverged_at=diverged_at,
+            steps={name: values[:count] for name, values in saved.steps.items()},
             stopped_by_callback=False,
         )
 
@@ -96,6 +104,7 @@ class Checkpoint:
             config=config_as_json(run.config) if trial.is_swept else None,
             patience=trial.options.patience,
             default_monitor=self._default_monitor,
+            directions=trial.directions,
         )
         checkpoint_file.write(self.path, header, run)
         if self.source not in (None, self.path):

@@ -17,9 +17,10 @@ from jaxcnn.core.printing import format_value
 from jaxcnn.io import files
 from jaxcnn.training.digests import stable_text, without_addresses
 from jaxcnn.training.identity import A_FUNCTION, Identity
-from jaxcnn.training.run import History, Run, Snapshot
+from jaxcnn.training.run import History, Run, Snapshot, StepLog
 from jaxcnn.training.step import TrainState
 
+_LOG = "log/"
 _VERSION_1_WRAPPERS = ("frozen", "remat", "shared")
 _LONGEST_VERSION_1_SETTING = 2000
 
@@ -39,6 +40,8 @@ class Header:
     patience: int | None
     #: What early stopping watches unless told, where an older release chose another score.
     default_monitor: str | None
+    #: Whether more is better, for the scores that know.
+    directions: dict[str, bool]
 
     @property
     def epochs(self) -> int:
@@ -56,6 +59,7 @@ def write(path: Path, header: Header, run: Run) -> None:
     arrays = _arrays(run.latest)
     if run.best:
         arrays |= {f"best/{name}": array for name, array in _arrays(run.best).items()}
+    arrays |= {_LOG + name: np.array(values) for name, values in run.steps.items()}
     details = {f.name: getattr(header, f.name) for f in dataclasses.fields(header)}
     del details["version"]
     files.write(path, "checkpoint", arrays, **details | {"history": list(header.history.items())})
@@ -69,11 +73,17 @@ def read(path: Path) -> tuple[Header, dict[str, np.ndarray]]:
         raise ValueError(f"{path} is damaged, or is not a checkpoint.") from error
 
 
+def step_log(arrays: dict[str, np.ndarray]) -> StepLog:
+    """`run.steps`, with its columns in their order."""
+    log = {n.removeprefix(_LOG): arrays[n].tolist() for n in sorted(arrays) if n.startswith(_LOG)}
+    return {name: log[name] for name in ("step", "loss") if name in log} | log
+
+
 def snapshots(
     path: Path, header: Header, arrays: dict[str, np.ndarray], like: TrainState
 ) -> tuple[Snapshot, Snapshot | None]:
     """The latest epoch and the best, which must have the arrays of `like`, and no others."""
-    unused = set(arrays)
+    unused = {name for name in arrays if not name.startswith(_LOG)}
 
     def take(name: str, expected: Any) -> Any:
         unused.discard(name)
@@ -125,6 +135,7 @@ def _arrays(snapshot: Snapshot) -> dict[str, Any]:
 
 
 def _header(details: dict[str, Any]) -> Header:
+    details = {"directions": {}} | details
     fields = {field.name: details[field.name] for field in dataclasses.fields(Header)}
     history = {str(name): [float(value) for value in values] for name, values in fields["history"]}
     fields.update(history=history, identity=dict(fields["identity"]))

@@ -14,8 +14,10 @@ from jaxcnn.core.paths import walk
 from jaxcnn.core.shapes import PyTree, abstract
 from jaxcnn.training import losses
 from jaxcnn.training.batches import Arrays, Batch, Batches
+from jaxcnn.training.decisions import Reader
 from jaxcnn.training.ignored import is_ignored
-from jaxcnn.training.labels import check_labels
+from jaxcnn.training.labels import check_binary, check_labels
+from jaxcnn.training.metrics import ClassMetric
 from jaxcnn.training.objective import (
     SIGMOID_LOSSES,
     SOFTMAX_LOSSES,
@@ -80,9 +82,9 @@ def check_values(
     """Refuse inputs that are not finite, and targets that a known loss cannot take."""
     scores = [(bare(fn), ignored_label(fn)) for _, fn in objective.scores]
     known = [(fn, ignore) for fn, ignore in scores if any(fn is ours for ours in losses.TOTALS)]
-    batches.check(
-        _ValueCheck(known, abstract(outputs), batches.batch_size, augment is not None, augment)
-    )
+    readers = {fn.reader for _, fn in objective.scores if isinstance(fn, ClassMetric)}
+    size, augments = batches.batch_size, augment is not None
+    batches.check(_ValueCheck(known, readers, abstract(outputs), size, augments, augment))
 
 
 @dataclass
@@ -91,6 +93,7 @@ class _ValueCheck:
 
     #: Our losses and metrics, each with the label that it ignores.
     scores: list[tuple[Callable[..., Any], int | None]]
+    readers: set[Reader]
     outputs: PyTree
     batch_size: int
     augments: bool
@@ -115,16 +118,17 @@ class _ValueCheck:
 
     def _check_targets(self, targets: PyTree, first_sample: int, given: PyTree = None) -> None:
         functions = {fn for fn, _ in self.scores}
-        takes_labels = losses.cross_entropy, losses.accuracy
-        for ignore in {ignore for fn, ignore in self.scores if fn in takes_labels}:
+        for ignore in {ignore for fn, ignore in self.scores if fn in losses.OF_CLASSES}:
             check_labels(self.outputs, targets, ignore, first_sample)
+        for reader in self.readers:
+            reader.check(self.outputs, targets, first_sample)
         if given is not None and not any(is_ignored(y).any() for y in jax.tree.leaves(given)):
             # These marks are the augmentation's, and not infinities in the data.
             targets = jax.tree.map(lambda y: np.where(is_ignored(y), 0, y), targets)
         if functions & {losses.squared_error, losses.absolute_error}:
             _require_finite("targets", targets, first_sample)
-        if functions & {losses.binary_cross_entropy, losses.binary_accuracy}:
-            _require_binary(targets, first_sample)
+        for ignore in {ignore for fn, ignore in self.scores if fn in losses.OF_LABELS}:
+            check_binary(targets, ignore, first_sample)
 
 
 def _last_op(layer: Layer) -> ops.Op | None:
@@ -147,14 +151,3 @@ def _require_finite(name: str, data: PyTree, first_sample: int) -> None:
         if jnp.issubdtype(leaf.dtype, jnp.floating) and not np.isfinite(leaf).all():
             sample = first_sample + np.unravel_index(np.isfinite(leaf).argmin(), leaf.shape)[0]
             raise ValueError(f"The {name} hold NaN or infinity, first in sample {sample}.")
-
-
-def _require_binary(targets: PyTree, first_sample: int) -> None:
-    for leaf in jax.tree.leaves(targets):
-        right = (leaf >= 0) & (leaf <= 1)
-        if not right.all():
-            where = np.unravel_index(right.argmin(), leaf.shape)
-            raise ValueError(
-                f"Binary targets must be from 0 to 1, but sample {first_sample + where[0]} has "
-                f"{leaf[where]}."
-            )

@@ -1,5 +1,6 @@
 """One epoch, for as many trials of a group as run at once."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,9 +14,10 @@ from jaxcnn.training import optimizers, scoring, statistics
 from jaxcnn.training.batches import Block
 from jaxcnn.training.epoch_batches import EpochBatches
 from jaxcnn.training.programs import Programs, Steps, TrialArguments
-from jaxcnn.training.run import Snapshot
+from jaxcnn.training.run import Snapshot, StepLog
 from jaxcnn.training.step import TrainState
 from jaxcnn.training.stopping import main_loss
+from jaxcnn.training.tally import Tally
 from jaxcnn.training.trial import Group, Trial
 
 #: Told `(steps, samples, mean loss)` after each compiled call.
@@ -29,11 +31,14 @@ _STEPS_ACROSS_PROCESSES = 32
 class Finished(NamedTuple):
     snapshot: Snapshot
     scores: dict[str, float]
+    log: StepLog
 
 
 class Diverged(NamedTuple):
     #: Counted from 1, from the start of the run.
     step: int
+    #: Up to that step.
+    log: StepLog
 
 
 class EpochRunner:
@@ -54,18 +59,27 @@ class EpochRunner:
         programs, epoch = self.programs, starts[0].epoch
         arguments = programs.arguments(trials)
         carry = programs.stack([start.training for start in starts])
-        tally = _Tally(len(trials), optimizers.skips_bad_steps(carry.opt_state))
+        tally = Tally(trials, optimizers.skips_bad_steps(carry.opt_state))
         recent: list[Block] = []
         for block in self.batches.blocks(epoch, _seeds(trials)):
             carry = self._train_on(block, arguments, carry, tally, on_steps)
             if all(tally.diverged_at):
-                return [*map(_diverged, starts, tally.diverged_at)]
+                break
             recent = _last_blocks([*recent, block] if carry.has_other_result else [])
+        steps_before = int(starts[0].training.step)
+        logs = tally.logs(steps_before, [trial.options.log_every for trial in trials])
+        failures = [
+            Diverged(steps_before + step, log)
+            for step, log in zip(tally.diverged_at, logs, strict=True)
+        ]
+        if not tally.sound:
+            return [*failures]
         if self.batches.steps is None:
             self.group.train.steps = tally.steps
 
         result = self._result(arguments, carry, recent) if carry.has_other_result else None
-        scores = tally.means() | self._validate(arguments, *result or (carry.params, carry.state))
+        weights = result or (carry.params, carry.state)
+        scores = tally.scores() | self._validate(trials, arguments, weights, tally.sound)
         if optimizers.watches_plateaus(carry.opt_state):
             losses = list(scores[main_loss(list(scores))][: len(trials)].astype(np.float32))
             carry = programs.end_epoch((arguments, carry, programs.stack(losses)), None)
@@ -73,11 +87,11 @@ class EpochRunner:
         outcomes: list[Finished | Diverged] = []
         for i, (own_result, own) in enumerate(programs.unstack((result, carry), len(trials))):
             if tally.diverged_at[i]:
-                outcomes.append(_diverged(starts[i], tally.diverged_at[i]))
+                outcomes.append(failures[i])
             else:
                 params, state = own_result or (own.params, own.state)
                 means = {name: float(scores[name][i]) for name in trials[i].score_names}
-                outcomes.append(Finished(Snapshot(epoch + 1, params, state, own), means))
+                outcomes.append(Finished(Snapshot(epoch + 1, params, state, own), means, logs[i]))
         return outcomes
 
     def with_result(self, trial: Trial, snapshot: Snapshot) -> Snapshot:
@@ -95,7 +109,7 @@ class EpochRunner:
         block: Block,
         arguments: TrialArguments,
         carry: TrainState,
-        tally: "_Tally",
+        tally: Tally,
         on_steps: OnSteps,
     ) -> TrainState:
         pool, order = self._pool(block), self.programs.stack(list(block.order))
@@ -106,9 +120,12 @@ class EpochRunner:
             steps = Steps(pool, np.int32(first), np.int32(stop))
             advanced, *report = self.programs.advance((arguments, carry, order), steps)
             table, finite = jax.device_get(report)
+            if self.programs.width is None:
+                table, finite = jax.tree.map(lambda a: a[None], (table, finite))
+            stop = min(stop, first + table.scores["loss"].shape[1])
             self._pace(stop - first, time.perf_counter() - began)
-            scores = {name: np.atleast_2d(values)[:, first:stop] for name, values in table.items()}
-            if tally.add(scores, np.atleast_1d(finite), batch_size):
+            table = jax.tree.map(lambda a, rows=stop - first: a[:, :rows], table)
+            if tally.add(table, finite, batch_size):
                 on_steps(stop - first, (stop - first) * batch_size, tally.recent_loss)
                 carry, first = advanced, stop
             else:
@@ -130,7 +147,11 @@ class EpochRunner:
         return params, fitting[0]
 
     def _validate(
-        self, arguments: TrialArguments, params: Params, state: State
+        self,
+        trials: list[Trial],
+        arguments: TrialArguments,
+        weights: tuple[Params, State],
+        sound: list[int],
     ) -> dict[str, np.ndarray]:
         programs, validation = self.programs, self.group.validation
         if validation is None:
@@ -138,10 +159,12 @@ class EpochRunner:
 
         def totals(batch: PyTree) -> PyTree:
             x, y = programs.devices.put(batch)
-            return programs.totals((arguments, programs.forward((arguments, params, state), x)), y)
+            return programs.totals((arguments, programs.forward((arguments, *weights), x)), y)
 
-        means = scoring.mean_scores(validation, self.group.trials[0].trainer.objective, totals)
-        return {f"val_{name}": np.atleast_1d(values) for name, values in means.items()}
+        objectives = [trial.trainer.objective for trial in trials]
+        unstack = functools.partial(programs.unstack, trials=len(trials))
+        scores = scoring.score_data(validation, objectives, totals, unstack, sound)
+        return {f"val_{name}": values for name, values in scores.items()}
 
     def _pool(self, block: Block) -> PyTree:
         if not self.group.train.resident:
@@ -158,59 +181,8 @@ class EpochRunner:
             self._steps_per_call = max(2, round(steps * _SECONDS_PER_CALL / seconds))
 
 
-class _Tally:
-    """The scores of an epoch's steps for each trial, and the step at which any diverged."""
-
-    def __init__(self, trials: int, skips_bad_steps: bool) -> None:
-        self.skips_bad_steps = skips_bad_steps
-        #: Counted from 1 within the epoch; 0 for a trial that is sound.
-        self.diverged_at = [0] * trials
-        self.scores: dict[str, list[np.ndarray]] = {}
-        self.batch_sizes: list[int] = []
-        self.recent_loss = float("nan")
-
-    @property
-    def steps(self) -> int:
-        return len(self.batch_sizes)
-
-    def add(self, scores: dict[str, np.ndarray], finite: np.ndarray, batch_size: int) -> bool:
-        """Count some steps, unless they must be repeated singly to find which one diverged."""
-        losses, found = scores["loss"], {}
-        steps = losses.shape[1]
-        for trial in (i for i, step in enumerate(self.diverged_at) if not step):
-            bad_losses = np.flatnonzero(~np.isfinite(losses[trial]))
-            if bad_losses.size and not self.skips_bad_steps:
-                found[trial] = int(bad_losses[0]) + 1
-            elif not finite[trial]:
-                if steps > 1:
-                    return False
-                found[trial] = 1
-        for trial, step in found.items():
-            self.diverged_at[trial] = self.steps + step
-        for name, values in scores.items():
-            self.scores.setdefault(name, []).append(values)
-        self.batch_sizes += [batch_size] * steps
-        self.recent_loss = sum(losses[0].tolist()) / steps
-        return True
-
-    def means(self) -> dict[str, np.ndarray]:
-        """Each score's mean over the samples of steps that were not skipped."""
-        table = {name: np.concatenate(parts, 1, dtype=float) for name, parts in self.scores.items()}
-        counted = np.isfinite(table["loss"])
-        samples = (counted * self.batch_sizes).sum(1)
-        with np.errstate(invalid="ignore"):
-            return {
-                name: (np.where(counted, values, 0) * self.batch_sizes).sum(1) / samples
-                for name, values in table.items()
-            }
-
-
 def _seeds(trials: list[Trial]) -> list[list[int]]:
     return [np.asarray(jax.random.key_data(trial.run.key)).tolist() for trial in trials]
-
-
-def _diverged(start: Snapshot, step_of_epoch: int) -> Diverged:
-    return Diverged(int(start.training.step) + step_of_epoch)
 
 
 def _last_blocks(blocks: list[Block]) -> list[Block]:

@@ -38,6 +38,7 @@ def fit(
     patience: int | None = None,
     monitor: str | None = None,
     maximize: bool | None = None,
+    log_every: int | None = None,
     callback: Callback | None = None,
     checkpoint: PathLike | None = None,
     resume: Resume = False,
@@ -59,14 +60,16 @@ def fit(
             that starts again when it does.
         validation: More data, scored in eval mode after each epoch.
         loss: `loss(outputs, targets)` gives one value per sample.
-        metrics: More such functions, in a list or by name. A cross-entropy brings accuracy with it.
+        metrics: More such functions, or those of `jc.metrics`, in a list or by name. A
+            cross-entropy brings accuracy with it.
         params: Weights to start from, given together with `state`. They are left unchanged.
         state: The state to start from.
         augment: `augment(key, x, y)` gives a changed `(x, y)` for each training batch.
         ema: Validate and return an average of the weights, with this decay a step.
         patience: Stop after this many epochs without a better `monitor`, and return the best.
         monitor: An entry of the history: by default `val_loss`, or without validation `loss`.
-        maximize: Whether more is better. Needed unless `monitor` is a loss, error or accuracy.
+        maximize: Whether more is better. Needed only to monitor a function of your own.
+        log_every: Record the loss and the gradient's norm of every so many steps, in `run.steps`.
         callback: Called with the run after each epoch. Returning `True` stops training.
         checkpoint: A folder in which the run is kept up to date, epoch by epoch.
         resume: Continue the run in `checkpoint`, if there is one and it is this job.

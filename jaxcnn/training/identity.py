@@ -4,6 +4,7 @@ A fact is text, or the sketch of what a function gives on a probe. Only facts th
 both have are compared, so one from another release is held to what it recorded.
 """
 
+import contextlib
 import functools
 import json
 from typing import Any
@@ -21,6 +22,7 @@ from jaxcnn.training import compiled, probes
 from jaxcnn.training.batches import Arrays, Batches, Stream
 from jaxcnn.training.digests import digest_arrays, digest_data, sample_stream, stable_text
 from jaxcnn.training.loss_scaling import cast_dtypes
+from jaxcnn.training.metrics import ClassMetric
 from jaxcnn.training.step import TrainState
 from jaxcnn.training.trial import Group, Traced, Trial
 
@@ -55,6 +57,7 @@ def identify(groups: list[Group], starts: dict[Trial, TrainState]) -> dict[Trial
         for trial in group.trials:
             weights = starts[trial].params, starts[trial].state
             responses = probe(*group.devices.put_locally((group.settings(trial), weights, inputs)))
+            responses |= _metric_scores(trial, responses)
             sketches = {name: probes.sketch(response) for name, response in responses.items()}
             identities[trial] = _trial_facts(trial, weights) | shared | sketches
     return identities
@@ -143,6 +146,11 @@ def _trial_facts(trial: Trial, weights: PyTree) -> Identity:
     if options.weights is not None:
         facts["starting weights' digest"] = digest_arrays(weights)
     facts["scores"] = str(trainer.objective.names)
+    for name, metric in trainer.objective.metrics.items():
+        if isinstance(metric, ClassMetric):  # Made-up targets are balanced, and ignore nothing.
+            reader = metric.reader
+            settings = metric.name, metric.setting, reader.multilabel, reader.ignore
+            facts[f"metric {name}'s definition"] = stable_text(settings)
     facts["ema"] = format_value(trainer.ema)
     facts["augmentation"] = "none"  # Its probe replaces this, if there is one.
     return facts
@@ -200,6 +208,17 @@ def _probe(
     if group.trials[0].trainer.model.fingerprint is None:
         responses["model"] = probes.model_response(trainer.model, weights, inputs["x"])
     return responses
+
+
+def _metric_scores(trial: Trial, responses: dict[str, PyTree]) -> dict[str, np.ndarray]:
+    """What each `Metric` makes of its statistics in the probe's first draw."""
+    scores = {}
+    for name, metric in trial.trainer.objective.metrics.items():
+        first = jax.tree.map(lambda leaf: leaf[0], jax.device_get(responses[f"metric {name}"]))
+        # A user's score may refuse so small a sample, as one that lacks a class.
+        with contextlib.suppress(ValueError, ArithmeticError):
+            scores[f"metric {name}'s score"] = np.array(metric.score_of_batch(first))
+    return scores
 
 
 def _tolerance(name: str, group: Group) -> float:

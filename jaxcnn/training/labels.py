@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcnn.core.settings import require_int
 from jaxcnn.core.shapes import describe
-from jaxcnn.training.ignored import is_ignored
+from jaxcnn.kernels.dtypes import as_float, widen
+from jaxcnn.training.ignored import IGNORED_LABEL, is_ignored
 
 _FOR_REGRESSION = "For regression, pass loss=jc.losses.squared_error."
 
@@ -18,6 +20,7 @@ def as_probabilities(outputs: Any, targets: Array, ignore: int | None = None) ->
 
     The row of an ignored label is zero. That of a bad label is NaN under `jit`, and else an error.
     """
+    _require_label(ignore)
     are_rows = are_probabilities(outputs, targets)
     if targets.shape[:1] != outputs.shape[:1]:
         raise ValueError(f"Targets of shape {targets.shape} do not fit outputs of {outputs.shape}.")
@@ -61,6 +64,34 @@ def check_labels(
         )
 
 
+def as_pairs(
+    outputs: Array, targets: Array, ignore: int | None = None
+) -> tuple[Array, Array, Array]:
+    """Outputs and targets as floats of one shape, and which of them are not ignored."""
+    _require_label(ignore)
+    require_arrays(outputs, targets)
+    shape = outputs.shape
+    if targets.shape not in (shape, (*shape, 1)) and (*targets.shape, 1) != shape:
+        raise ValueError(f"Targets of shape {targets.shape} do not fit outputs of {shape}.")
+    outputs = widen(as_float(jnp.asarray(outputs)))
+    targets = jnp.asarray(targets, outputs.dtype).reshape(shape)
+    kept = ~(is_ignored(targets) | _is_label(targets, ignore))
+    # A mark that reached a loss would turn the gradient to NaN.
+    return outputs, jnp.where(kept, targets, 0), kept
+
+
+def check_binary(targets: Any, ignore: int | None = None, first_sample: int = 0) -> None:
+    """Refuse concrete targets that `binary_cross_entropy` cannot take."""
+    for leaf in jax.tree.leaves(targets):
+        right = ((leaf >= 0) & (leaf <= 1)) | _is_label(leaf, ignore)
+        if not right.all():
+            where = np.unravel_index(right.argmin(), leaf.shape)
+            raise ValueError(
+                f"Binary targets must be from 0 to 1, but sample {first_sample + where[0]} has "
+                f"{leaf[where]}. To skip a label, give the loss ignore=label."
+            )
+
+
 def are_probabilities(outputs: Any, targets: Any) -> bool:
     """Whether targets are rows of probabilities rather than class numbers."""
     require_arrays(outputs, targets)
@@ -85,6 +116,11 @@ def require_arrays(outputs: Any, targets: Any) -> None:
             f"This loss compares one array with another, but got outputs {describe(outputs)} and "
             f"targets {describe(targets)}. Pass a loss(outputs, targets) of your own."
         )
+
+
+def _require_label(ignore: int | None) -> None:
+    if ignore is not None:
+        require_int("ignore", ignore, IGNORED_LABEL)
 
 
 def _is_label(values: Any, label: int | None) -> Any:

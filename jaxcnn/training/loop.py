@@ -14,7 +14,7 @@ from jaxcnn.training.epoch import Diverged, EpochRunner, Finished
 from jaxcnn.training.identity import identify, require_same_in_all_processes
 from jaxcnn.training.programs import first_states
 from jaxcnn.training.progress import Progress
-from jaxcnn.training.run import Run, Snapshot
+from jaxcnn.training.run import Run, Snapshot, StepLog
 from jaxcnn.training.trial import Group, Trial
 
 Checkpoints = dict[Trial, Checkpoint]
@@ -71,6 +71,7 @@ def _restore(trial: Trial, saved: Saved, runner: EpochRunner) -> None:
     if saved.lacks_result:
         latest, best = runner.with_result(trial, latest), best and runner.with_result(trial, best)
     run.history, run.latest, run.best = saved.history, latest, best
+    run.steps = saved.steps
     if saved.diverged_at:
         run.status, run.diverged_at = "diverged", saved.diverged_at
     else:
@@ -114,6 +115,7 @@ def _stacks(trials: list[Trial], width: int) -> Iterator[list[Trial]]:
 
 def _record(trial: Trial, outcome: Finished | Diverged) -> None:
     run, stopping = trial.run, trial.stopping
+    run.steps = _extended(run.steps, outcome.log)
     if isinstance(outcome, Diverged):
         run.status, run.diverged_at = "diverged", outcome.step
         return
@@ -127,6 +129,15 @@ def _record(trial: Trial, outcome: Finished | Diverged) -> None:
     if stopping and (best is None or stopping.improves(history, best.epoch)):
         best = outcome.snapshot
     run.history, run.latest, run.best = history, outcome.snapshot, best
+
+
+def _extended(steps: StepLog, more: StepLog) -> StepLog:
+    """After resume="changed", a column may be new or gone."""
+
+    def column(log: StepLog, name: str) -> list[Any]:
+        return log.get(name) or [math.nan] * len(log.get("step", ()))
+
+    return {name: column(steps, name) + column(more, name) for name in steps | more}
 
 
 def _review(trial: Trial, stopped_by_callback: bool) -> None:
@@ -144,6 +155,7 @@ def _callback_stops(trial: Trial, group: Group) -> bool:
     if trial.options.callback is not None:
         view = copy.copy(trial.run)
         view.history = copy.deepcopy(trial.run.history)
+        view.steps = {name: list(values) for name, values in trial.run.steps.items()}
         answer = trial.options.callback(view)
     is_boolean = isinstance(answer, bool) or getattr(answer, "dtype", None) == "bool"
     # One process cannot train on without another.

@@ -15,12 +15,13 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcnn.core.settings import require_int, require_number
+from jaxcnn.core.settings import require_number
 from jaxcnn.kernels.dtypes import as_float, widen
-from jaxcnn.training.ignored import IGNORED_LABEL, is_ignored
-from jaxcnn.training.labels import are_probabilities, as_probabilities, require_arrays
+from jaxcnn.training.labels import are_probabilities, as_pairs, as_probabilities
 
 ClassWeights = ArrayLike | Sequence[ArrayLike]
+
+_LEAST_DOUBT = 1e-12
 
 
 def cross_entropy(
@@ -57,14 +58,67 @@ def accuracy(outputs: Array, targets: Array, ignore: int | None = None) -> Array
     return _accuracy(outputs, targets, ignore).per_sample()
 
 
-def binary_cross_entropy(logits: Array, targets: Array) -> Array:
-    """Sigmoid cross-entropy, for a single yes-or-no output or for several independent labels."""
-    return _binary_cross_entropy(logits, targets).per_sample()
+def focal(
+    logits: Array,
+    targets: Array,
+    gamma: ArrayLike = 2.0,
+    weights: ClassWeights | None = None,
+    ignore: int | None = None,
+) -> Array:
+    """`cross_entropy` with each class's term times `(1 - p) ** gamma`, so easy samples fade."""
+    return _focal(logits, targets, gamma, weights, ignore).per_sample()
 
 
-def binary_accuracy(logits: Array, targets: Array) -> Array:
+def dice(
+    logits: Array,
+    targets: Array,
+    smooth: ArrayLike = 1.0,
+    weights: ClassWeights | None = None,
+    ignore: int | None = None,
+) -> Array:
+    """`optax.losses.dice_loss` on each image's kept pixels, as a weighted mean over classes."""
+    return _dice(logits, targets, smooth, weights, ignore).per_sample()
+
+
+def binary_cross_entropy(
+    logits: Array,
+    targets: Array,
+    positive_weight: ClassWeights | None = None,
+    ignore: int | None = None,
+) -> Array:
+    """Sigmoid cross-entropy, for a single yes-or-no output or for several independent labels.
+
+    `positive_weight` is PyTorch's `pos_weight`: a factor for the positive targets' term, or one for
+    each label. Targets equal to `ignore` count for nothing.
+    """
+    return _binary_cross_entropy(logits, targets, positive_weight, ignore).per_sample()
+
+
+def binary_accuracy(logits: Array, targets: Array, ignore: int | None = None) -> Array:
     """The share of logits whose sign agrees with the target."""
-    return _binary_accuracy(logits, targets).per_sample()
+    return _binary_accuracy(logits, targets, ignore).per_sample()
+
+
+def binary_focal(
+    logits: Array,
+    targets: Array,
+    gamma: ArrayLike = 2.0,
+    alpha: ArrayLike | None = None,
+    ignore: int | None = None,
+) -> Array:
+    """`optax.sigmoid_focal_loss`. Positives are weighted by `alpha`, negatives by `1 - alpha`."""
+    return _binary_focal(logits, targets, gamma, alpha, ignore).per_sample()
+
+
+def binary_dice(
+    logits: Array,
+    targets: Array,
+    smooth: ArrayLike = 1.0,
+    weights: ClassWeights | None = None,
+    ignore: int | None = None,
+) -> Array:
+    """`dice` with a sigmoid on each channel: for one mask, or for several that may overlap."""
+    return _binary_dice(logits, targets, smooth, weights, ignore).per_sample()
 
 
 def squared_error(outputs: Array, targets: Array) -> Array:
@@ -103,6 +157,7 @@ def _cross_entropy(
     smoothing: ArrayLike = 0.0,
     weights: ClassWeights | None = None,
     ignore: int | None = None,
+    gamma: ArrayLike | None = None,
 ) -> Totals:
     require_number("smoothing", smoothing, 0, 1)
     rows, kept = _kept_rows(logits, targets, ignore)
@@ -114,6 +169,9 @@ def _cross_entropy(
         if not are_probabilities(logits, targets):
             counts = (rows * of_class).sum(-1)
     surprise = -jax.nn.log_softmax(widen(logits))
+    if gamma is not None:
+        # Below a gamma of 1, the slope at a probability of exactly 1 would be infinite.
+        shares = shares * jnp.maximum(-jnp.expm1(-surprise), _LEAST_DOUBT) ** gamma
     # A class that is masked with -inf, and has no share, must not turn the sum to NaN.
     values = (shares * jnp.where(shares == 0, 0, surprise)).sum(-1)
     return Totals(sample_mean(values), sample_mean(counts))
@@ -125,41 +183,134 @@ def _accuracy(outputs: Array, targets: Array, ignore: int | None = None) -> Tota
     return Totals.of((outputs.argmax(-1) == rows.argmax(-1)) & ~is_nan.any(-1), kept)
 
 
-def _elementwise(compare: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Totals]:
-    def totals(outputs: Array, targets: Array) -> Totals:
-        require_arrays(outputs, targets)
-        shape = outputs.shape
-        if targets.shape not in (shape, (*shape, 1)) and (*targets.shape, 1) != shape:
-            raise ValueError(f"Targets of shape {targets.shape} do not fit outputs of {shape}.")
-        outputs = widen(as_float(jnp.asarray(outputs)))
-        targets = jnp.asarray(targets, outputs.dtype).reshape(shape)
-        kept = ~is_ignored(targets)
-        # A mark that reached `compare` would turn the gradient to NaN.
-        return Totals.of(compare(outputs, jnp.where(kept, targets, 0)), kept)
-
-    return totals
+def _focal(
+    logits: Array,
+    targets: Array,
+    gamma: ArrayLike = 2.0,
+    weights: ClassWeights | None = None,
+    ignore: int | None = None,
+) -> Totals:
+    require_number("gamma", gamma, 0)
+    return _cross_entropy(logits, targets, 0.0, weights, ignore, gamma)
 
 
-_binary_cross_entropy = _elementwise(optax.sigmoid_binary_cross_entropy)
-_binary_accuracy = _elementwise(lambda y, target: jnp.where(target > 0.5, y > 0, y <= 0))
-_squared_error = _elementwise(lambda y, target: jnp.square(y - target))
-_absolute_error = _elementwise(lambda y, target: jnp.abs(y - target))
+def _dice(
+    logits: Array,
+    targets: Array,
+    smooth: ArrayLike = 1.0,
+    weights: ClassWeights | None = None,
+    ignore: int | None = None,
+) -> Totals:
+    rows, kept = _kept_rows(logits, targets, ignore)
+    # optax takes no mask, so an ignored pixel gives all its probability to one more class.
+    real = jnp.where(kept[..., None], widen(as_float(logits)), -jnp.inf)
+    padded = jnp.concatenate([real, jnp.where(kept, -jnp.inf, 0)[..., None]], -1)
+    rows = jnp.concatenate([rows, ~kept[..., None]], -1, dtype=rows.dtype)
+    of_class = _dice_of_classes(padded, rows, logits.shape, smooth)[:, :-1]
+    is_scored = np.arange(logits.shape[-1]) != ignore
+    return _mean_of_classes(of_class, kept[..., None] & is_scored[(None,) * kept.ndim], weights)
+
+
+def _binary_dice(
+    logits: Array,
+    targets: Array,
+    smooth: ArrayLike = 1.0,
+    weights: ClassWeights | None = None,
+    ignore: int | None = None,
+) -> Totals:
+    logits, targets, kept = as_pairs(logits, targets, ignore)
+    # optax applies a sigmoid where the last axis has one value.
+    masked = jnp.where(kept, logits, -jnp.inf)[..., None]
+    of_class = _dice_of_classes(masked, targets[..., None], logits.shape, smooth)[..., 0]
+    return _mean_of_classes(of_class, kept, weights)
+
+
+def _dice_of_classes(
+    logits: Array, targets: Array, shape: tuple[int, ...], smooth: ArrayLike
+) -> Array:
+    require_number("smooth", smooth, 0, above=True)
+    if len(shape) < 3:
+        raise ValueError(f"A Dice loss needs outputs for each pixel, but they are {shape}.")
+    pixels: Any = tuple(range(1, len(shape) - 1))
+    return optax.losses.dice_loss(logits, targets, smooth=smooth, reduction="none", axis=pixels)
+
+
+def _mean_of_classes(values: Array, kept: Array, weights: ClassWeights | None) -> Totals:
+    """Of `(N, classes)`, leaving out those of which no pixel is `kept`."""
+    shares = kept.any(range(1, kept.ndim - 1)).astype(values.dtype)
+    if weights is not None:
+        shares = shares * _checked_weights(weights, values.shape[-1])[None]
+    return Totals(sample_mean(values * shares), sample_mean(shares))
+
+
+def _binary_cross_entropy(
+    logits: Array,
+    targets: Array,
+    positive_weight: ClassWeights | None = None,
+    ignore: int | None = None,
+) -> Totals:
+    logits, targets, kept = as_pairs(logits, targets, ignore)
+    values = optax.sigmoid_binary_cross_entropy(logits, targets)
+    if positive_weight is not None:
+        factors: Any = positive_weight
+        if isinstance(factors, Sequence) or np.ndim(factors):
+            factors = _checked_weights(factors, logits.shape[-1] if logits.ndim > 1 else 1)
+        else:
+            require_number("positive_weight", factors, 0)
+        extra = jnp.broadcast_to(factors, logits.shape) - 1
+        values = values - extra * targets * jax.nn.log_sigmoid(logits)
+    return Totals.of(values, kept)
+
+
+def _binary_accuracy(logits: Array, targets: Array, ignore: int | None = None) -> Totals:
+    logits, targets, kept = as_pairs(logits, targets, ignore)
+    return Totals.of(jnp.where(targets > 0.5, logits > 0, logits <= 0), kept)
+
+
+def _binary_focal(
+    logits: Array,
+    targets: Array,
+    gamma: Any = 2.0,
+    alpha: Any = None,
+    ignore: int | None = None,
+) -> Totals:
+    require_number("gamma", gamma, 0)
+    if alpha is not None:
+        require_number("alpha", alpha, 0, 1)
+    logits, targets, kept = as_pairs(logits, targets, ignore)
+    return Totals.of(optax.sigmoid_focal_loss(logits, targets, alpha=alpha, gamma=gamma), kept)
+
+
+def _squared_error(outputs: Array, targets: Array) -> Totals:
+    outputs, targets, kept = as_pairs(outputs, targets)
+    return Totals.of(jnp.square(outputs - targets), kept)
+
+
+def _absolute_error(outputs: Array, targets: Array) -> Totals:
+    outputs, targets, kept = as_pairs(outputs, targets)
+    return Totals.of(jnp.abs(outputs - targets), kept)
+
 
 #: Each loss and metric, with the function of the same arguments that gives its `Totals`.
 TOTALS: dict[Callable[..., Array], Callable[..., Totals]] = {
     cross_entropy: _cross_entropy,
     accuracy: _accuracy,
+    focal: _focal,
+    dice: _dice,
     binary_cross_entropy: _binary_cross_entropy,
     binary_accuracy: _binary_accuracy,
+    binary_focal: _binary_focal,
+    binary_dice: _binary_dice,
     squared_error: _squared_error,
     absolute_error: _absolute_error,
 }
+#: Those whose targets are one class of several, and those whose are a yes or no for each output.
+OF_CLASSES = (cross_entropy, focal, dice, accuracy)
+OF_LABELS = (binary_cross_entropy, binary_focal, binary_dice, binary_accuracy)
 
 
 def _kept_rows(outputs: Array, targets: Array, ignore: int | None) -> tuple[Array, Array]:
     """Rows of probabilities, and which of them are not ignored."""
-    if ignore is not None:
-        require_int("ignore", ignore, IGNORED_LABEL)
     rows = as_probabilities(outputs, targets, ignore)
     return rows, (rows != 0).any(-1)
 

@@ -1,6 +1,8 @@
 """A loss with its metrics, and the rule that each gives one value per sample."""
 
+import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,23 +14,38 @@ import optax
 from jax import Array
 
 from jaxcnn.core.printing import format_value
-from jaxcnn.core.shapes import PyTree, describe
+from jaxcnn.core.shapes import PyTree
 from jaxcnn.kernels.dtypes import widen
 from jaxcnn.training import losses
-from jaxcnn.training.broadcasts import refuse_broadcasts
+from jaxcnn.training.accumulation import Metric
 from jaxcnn.training.ignored import find_ignored_pixels, replace_ignored_pixels
-from jaxcnn.training.labels import as_probabilities
-from jaxcnn.training.losses import Totals
+from jaxcnn.training.labels import as_pairs, as_probabilities
+from jaxcnn.training.metrics import ClassMetric
+from jaxcnn.training.user_scores import first_length, users_statistics, users_totals
 
-Score = Callable[[PyTree, PyTree], Array]
-Metrics = Mapping[str, Score] | Iterable[Score]
+Score = Callable[..., Any]
+Metrics = Mapping[str, Score | Metric] | Iterable[Score | Metric]
 
+#: optax's losses, with ours that give the same for labels in any form.
+_OURS_FOR = (
+    (optax.softmax_cross_entropy, losses.cross_entropy),
+    (optax.softmax_cross_entropy_with_integer_labels, losses.cross_entropy),
+    (optax.sigmoid_binary_cross_entropy, losses.binary_cross_entropy),
+)
 SOFTMAX_LOSSES = (
     losses.cross_entropy,
+    losses.focal,
+    losses.dice,
     optax.softmax_cross_entropy,
     optax.softmax_cross_entropy_with_integer_labels,
 )
-SIGMOID_LOSSES = (losses.binary_cross_entropy, optax.sigmoid_binary_cross_entropy)
+SIGMOID_LOSSES = (
+    losses.binary_cross_entropy,
+    losses.binary_focal,
+    losses.binary_dice,
+    optax.sigmoid_binary_cross_entropy,
+    optax.sigmoid_focal_loss,
+)
 
 
 @dataclass(frozen=True)
@@ -47,8 +64,7 @@ class Objective:
         if bare(loss) in SIGMOID_LOSSES:
             scores["accuracy"] = losses.binary_accuracy
         scores |= dict(named)
-        ignore = ignored_label(loss)
-        return cls(tuple((name, _adapted(fn, ignore)) for name, fn in scores.items()))
+        return cls(tuple((name, _adapted(fn, loss)) for name, fn in scores.items()))
 
     @property
     def loss(self) -> Score:
@@ -57,6 +73,18 @@ class Objective:
     @property
     def names(self) -> list[str]:
         return [name for name, _ in self.scores]
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        """The scores that are not means over samples."""
+        return {name: fn for name, fn in self.scores if isinstance(fn, Metric)}
+
+    @property
+    def directions(self) -> dict[str, bool]:
+        """Whether more is better, for the scores that know."""
+        accuracies = losses.accuracy, losses.binary_accuracy
+        ours = {name: bare(fn) in accuracies for name, fn in self.scores if _is_built_in(fn)}
+        return ours | {name: metric.maximize for name, metric in self.metrics.items()}
 
     @property
     def is_built_in(self) -> bool:
@@ -76,42 +104,52 @@ class Objective:
 
     def measure(
         self, outputs: PyTree, targets: PyTree, before_augment: PyTree = None
-    ) -> dict[str, Array]:
-        """For each score, a value per sample, whose mean is the batch's score.
+    ) -> dict[str, PyTree]:
+        """For each score, values whose mean is the batch's; for a `Metric`, its statistics.
 
         `before_augment` has the targets as they were, if an augmentation may have marked some.
         """
         totals = self._totals(outputs, targets, before_augment)
-        return {name: total.per_sample() for name, total in totals.items()}
+        return {
+            name: total if name in self.metrics else total.per_sample()
+            for name, total in totals.items()
+        }
 
-    def totals(self, outputs: PyTree, targets: PyTree) -> dict[str, Totals]:
+    def totals(self, outputs: PyTree, targets: PyTree) -> dict[str, PyTree]:
         """Each score in a form that adds up over batches. Outputs past the targets are padding."""
-        padded, count = _count_samples(outputs, targets), _count_samples(targets, outputs)
+        padded, count = first_length(outputs, targets), first_length(targets, outputs)
         if padded > count:
             outputs = jax.tree.map(lambda y: y[:count] if y.shape[:1] == (padded,) else y, outputs)
         return self._totals(outputs, targets, None)
 
     def _totals(
         self, outputs: PyTree, targets: PyTree, before_augment: PyTree
-    ) -> dict[str, Totals]:
+    ) -> dict[str, PyTree]:
         outputs = jax.tree.map(lambda y: widen(y) if y.dtype.kind in "fV" else y, outputs)
         unmarked = functools.cache(lambda: self._unmarked(outputs, targets, before_augment))
-        totals = {}
+        totals: dict[str, PyTree] = {}
         for name, fn in self.scores:
             if _is_built_in(fn):
                 totals[name] = losses.TOTALS[bare(fn)](outputs, targets, **_settings(fn))
+            elif isinstance(fn, ClassMetric):
+                totals[name] = fn.statistics(jax.lax.stop_gradient(outputs), targets)
+            elif isinstance(fn, Metric):
+                totals[name] = users_statistics(name, fn, *jax.lax.stop_gradient(unmarked()))
             else:
-                totals[name] = _users_totals(name, fn, *unmarked())
+                totals[name] = users_totals(name, fn, *unmarked())
         return totals
 
     def _unmarked(
         self, outputs: PyTree, targets: PyTree, before_augment: PyTree
     ) -> tuple[PyTree, PyTree, Array]:
         """Outputs and targets for a user's function, and which samples or pixels count."""
-        kept = jnp.ones(_count_samples(targets, outputs), bool)
+        kept = jnp.ones(first_length(targets, outputs), bool)
         ignore = ignored_label(self.loss)
         marked = None if before_augment is None else find_ignored_pixels(targets)
-        if ignore is not None:
+        if ignore is not None and bare(self.loss) in SIGMOID_LOSSES:
+            kept = as_pairs(outputs, targets, ignore)[2]
+            kept = kept.any(-1) if kept.ndim > 1 else kept
+        elif ignore is not None:
             kept = (as_probabilities(outputs, targets, ignore) != 0).any(-1)
         elif marked is not None:
             kept = ~marked
@@ -144,11 +182,20 @@ def _name_metrics(metrics: Any) -> list[tuple[str, Score]]:
         return list(metrics.items())
     if isinstance(metrics, str) or not isinstance(metrics, Iterable):
         metrics = [metrics]
-    return [(getattr(bare(fn), "__name__", "metric"), fn) for fn in metrics]
+    return [
+        (fn.name if isinstance(fn, Metric) else getattr(bare(fn), "__name__", "metric"), fn)
+        for fn in metrics
+    ]
 
 
 def _check_scores(loss: Score, metrics: list[tuple[str, Score]]) -> None:
+    if isinstance(loss, Metric):
+        raise TypeError(
+            f"{loss.name} has no gradient, so it is no loss. Put it in metrics."
+        )
     for name, fn in [("loss", loss), *metrics]:
+        if inspect.isfunction(fn) and fn.__module__ == ClassMetric.__module__:
+            raise TypeError(f"Call it to make the metric: jc.metrics.{fn.__name__}(...).")
         if not callable(fn):
             raise TypeError(
                 f"The {name} must be a function of (outputs, targets), such as those in "
@@ -162,21 +209,18 @@ def _check_scores(loss: Score, metrics: list[tuple[str, Score]]) -> None:
         )
 
 
-def _adapted(fn: Callable[..., Array], ignore: int | None) -> Score:
-    """`fn`, made to take labels in any form and to skip the one that the loss ignores."""
-    if fn in SOFTMAX_LOSSES:
-        fn = losses.cross_entropy
-    if fn in SIGMOID_LOSSES:
-        fn = losses.binary_cross_entropy
-    takes_labels = bare(fn) in (losses.cross_entropy, losses.accuracy)
+def _adapted(fn: Score, loss: Score) -> Score:
+    """`fn`, made to take labels in any form and to skip the one that `loss` ignores."""
+    ignore = ignored_label(loss)
+    if isinstance(fn, ClassMetric):
+        is_known = bare(loss) in SIGMOID_LOSSES + SOFTMAX_LOSSES
+        sigmoid = bare(loss) in SIGMOID_LOSSES if is_known else None
+        return dataclasses.replace(fn, reader=fn.reader.for_loss(sigmoid, ignore))
+    fn = next((ours for theirs, ours in _OURS_FOR if fn is theirs), fn)
+    takes_labels = bare(fn) in losses.OF_CLASSES + losses.OF_LABELS
     if takes_labels and ignore is not None and "ignore" not in _settings(fn):
         return functools.partial(fn, ignore=ignore)
     return fn
-
-
-def _count_samples(*trees: PyTree) -> int:
-    """The length of the first array in `trees` that has one."""
-    return next((len(leaf) for leaf in jax.tree.leaves(trees) if leaf.ndim), 0)
 
 
 def _restore_booleans(targets: PyTree, before_augment: PyTree) -> PyTree:
@@ -188,16 +232,3 @@ def _restore_booleans(targets: PyTree, before_augment: PyTree) -> PyTree:
         return now.astype(bool) if (before.dtype, now.dtype) == ("bool", "int32") else now
 
     return jax.tree.map(restore, targets, before_augment)
-
-
-def _users_totals(name: str, fn: Score, outputs: PyTree, targets: PyTree, kept: Array) -> Totals:
-    refuse_broadcasts(name, fn, outputs, targets, len(kept))
-    values = fn(outputs, targets)
-    if getattr(values, "shape", ())[:1] != (len(kept),):
-        raise ValueError(
-            f"The {name} must give one value per sample, shape ({len(kept)},), but gave "
-            f"{describe(values)}. Leave the mean over the batch to jaxcnn."
-        )
-    if values.shape[: kept.ndim] != kept.shape:
-        kept = kept.any(range(1, kept.ndim))  # It has averaged over the pixels itself.
-    return Totals.of(jnp.asarray(values), kept)

@@ -123,6 +123,16 @@ def skips_bad_steps(opt_state: OptState) -> bool:
     )
 
 
+def learning_rates(opt_state: OptState) -> dict[str, Array]:
+    """The rates that `inject_hyperparams` last used, by name, with a plateau's reduction."""
+    found = [state.hyperparams.get("learning_rate") for state in _find(opt_state, _INJECTED)]
+    rates = [rate for rate in found if getattr(rate, "shape", None) == ()]
+    plateaus = list(_find(opt_state, contrib.ReduceLROnPlateauState))
+    if len(plateaus) == 1:  # Of several, the state does not show which rate each one scales.
+        rates = [rate * plateaus[0].scale for rate in rates]
+    return {f"learning_rate_{i}" if i else "learning_rate": rate for i, rate in enumerate(rates)}
+
+
 def with_settings_of(fresh: OptState, opt_state: OptState) -> OptState:
     """`opt_state` with the settings that `fresh` holds, for optimizers that keep theirs there."""
 

@@ -47,6 +47,7 @@ class Options:
     patience: int | None
     monitor: str | None
     maximize: bool | None
+    log_every: int | None
     callback: Callback | None
     checkpoint: PathLike | None
     resume: Resume
@@ -61,6 +62,8 @@ class Options:
             require_int("steps_per_epoch", self.steps_per_epoch)
         if self.patience is not None:
             require_int("patience", self.patience)
+        if self.log_every is not None:
+            require_int("log_every", self.log_every)
         if (self.params is None) != (self.state is None):
             raise ValueError(
                 "Give the starting params and state together; state={} if there is none."

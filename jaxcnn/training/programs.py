@@ -16,10 +16,14 @@ from jaxcnn.core.mode import eval_mode, fold, is_key, train_mode
 from jaxcnn.core.paths import walk
 from jaxcnn.core.shapes import PyTree
 from jaxcnn.training import compiled, optimizers, statistics
+from jaxcnn.training.arrays import how_many_fit
 from jaxcnn.training.batches import Batch
 from jaxcnn.training.carry import all_finite, float_vectors, stayed_finite
-from jaxcnn.training.step import TrainState
+from jaxcnn.training.step import StepRecord, TrainState
 from jaxcnn.training.trial import Group, Traced, Trial
+
+#: The most that one call records about one trial's steps.
+_TABLE_BYTES = 2**22
 
 
 class TrialArguments(NamedTuple):
@@ -112,17 +116,32 @@ class Programs:
 
 
 def _advance(group: Group, own: tuple[TrialArguments, TrainState, Array], steps: Steps) -> Any:
-    """Train; give the state, each step's scores, and whether the state is still finite."""
+    """Train; give the state, a table of the steps' records, and whether the state is still finite.
+
+    It stops early if the table is full.
+    """
     trial, start, order = own
     trainer, key = group.trainer(trial.settings), fold(trial.key, "/steps")
+    logs = any(one.options.log_every for one in group.trials)
 
-    def step(index: Array, running: tuple[TrainState, dict[str, Array]]) -> Any:
+    def step(index: Array, running: tuple[TrainState, StepRecord]) -> Any:
+        def write(column: Array, value: Array) -> Array:
+            return column.at[index - steps.first].set(value.astype(column.dtype))
+
         carry, table = running
-        carry, scores = trainer.step(carry, _batch(group, steps, order, index), key, by_epoch=True)
-        return carry, {k: v.at[index].set(scores[k].astype(v.dtype)) for k, v in table.items()}
+        batch = _batch(group, steps, order, index)
+        carry, record = trainer.advance(carry, batch, key, by_epoch=True, logs=logs)
+        return carry, jax.tree.map(write, table, record)
 
-    blank = {name: jnp.zeros(len(order), "float32") for name in trainer.objective.names}
-    end, table = lax.fori_loop(steps.first, steps.stop, step, (start, blank))
+    batch = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct((order.shape[1], *a.shape[1:]), a.dtype), steps.pool
+    )
+    shapes = trainer.record_shapes(start, batch, logs=logs)
+    record_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
+    room = min(len(order), how_many_fit(record_bytes, _TABLE_BYTES))
+    blank = jax.tree.map(lambda leaf: jnp.zeros((room, *leaf.shape), leaf.dtype), shapes)
+    stop = jnp.minimum(steps.stop, steps.first + room)
+    end, table = lax.fori_loop(steps.first, stop, step, (start, blank))
     sums_are_finite = stayed_finite(float_vectors(_sums(start)), float_vectors(_sums(end)))
     return end, table, all_finite(float_vectors(end.params)) & sums_are_finite
 

@@ -9,6 +9,7 @@ from jaxcnn.core.layer import Params, State
 from jaxcnn.training.step import TrainState
 
 History = dict[str, list[float]]
+StepLog = dict[str, list[Any]]
 Status = Literal["running", "completed", "stopped", "diverged", "interrupted"]
 
 
@@ -28,8 +29,10 @@ class Run:
     Attributes:
         key: The key of the run: `fit` with it gives this run again.
         config: A trial's settings.
-        history: For each score, its value in each epoch. Training scores are means over the
-            epoch's steps; those on validation data begin with `val_`.
+        history: For each score, its value in each epoch. Training scores are over the
+            epoch's batches; those on validation data begin with `val_`.
+        steps: With `log_every`, lists of the `step`, its `loss` and its `grad_norm`; and its
+            `learning_rate`, under `optax.inject_hyperparams`.
         status: `"completed"`; `"stopped"` early; `"diverged"`; `"interrupted"` by an exception;
             or, in a callback, `"running"`.
         diverged_at: The step, counted from 1, at which the loss or the weights left the floats.
@@ -44,6 +47,7 @@ class Run:
     latest: Snapshot | None = None
     #: With early stopping, the best epoch so far.
     best: Snapshot | None = None
+    steps: StepLog = field(default_factory=dict)
 
     @property
     def epochs(self) -> int:

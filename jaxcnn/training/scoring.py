@@ -1,6 +1,6 @@
-"""Running a compiled function over every sample: for outputs, and for mean scores."""
+"""Running a compiled function over every sample: for outputs, and for scores."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 import jax
 import numpy as np
@@ -9,9 +9,9 @@ from jaxcnn.core.layer import Layer, Params, State
 from jaxcnn.core.mode import eval_mode
 from jaxcnn.core.shapes import PyTree, describe
 from jaxcnn.training import compiled
+from jaxcnn.training.accumulation import Accumulators
 from jaxcnn.training.arrays import count_samples
 from jaxcnn.training.batches import Batch, Batches
-from jaxcnn.training.losses import Totals
 from jaxcnn.training.objective import Objective
 
 
@@ -52,30 +52,39 @@ def collect_outputs(batches: Batches, forward: Callable[[PyTree], PyTree]) -> Py
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
 
-def mean_scores(
-    batches: Batches, objective: Objective, totals: Callable[[Batch], dict[str, Totals]]
+def score_data(
+    batches: Batches,
+    objectives: list[Objective],
+    totals: Callable[[Batch], dict[str, PyTree]],
+    unstack: Callable[[PyTree], list[PyTree]] = lambda tree: [tree],
+    sound: Container[int] | None = None,
 ) -> dict[str, np.ndarray]:
-    """Each score over all samples, in float64.
+    """Each score over all samples, in float64, with a value for each trial's objective.
 
-    `totals(batch)` gives `objective.totals`, with or without a first axis of trials.
+    `totals(batch)` gives `Objective.totals`, with or without a first axis of trials, and `unstack`
+    gives each trial's part of that. A `Metric` is scored only for the `sound` trials.
     """
+    objective = objectives[0]
 
-    def run(batch: Batch, real: int) -> dict[str, Totals]:
+    def run(batch: Batch, real: int) -> dict[str, PyTree]:
         if objective.is_built_in:
             return totals(batch)
-        # A user's function may relate samples to each other, so it must not see the padding.
+        # Any other function may relate samples to each other, so it must not see the padding.
         return totals((batch[0], jax.tree.map(lambda y: y[:real], batch[1])))
 
-    sums = dict.fromkeys(objective.names, np.float64(0))
-    weights = dict(sums)
+    sums = {name: np.float64(0) for name in objective.names if name not in objective.metrics}
+    weights, accumulators = dict(sums), Accumulators([own.metrics for own in objectives])
     for scores, real in _results(batches, run):
-        for name, (value, weight) in scores.items():
-            sums[name] += value[..., :real].sum(-1, np.float64)
-            weights[name] += weight[..., :real].sum(-1, np.float64)
+        for name in sums:
+            sums[name] += scores[name].value[..., :real].sum(-1, np.float64)
+            weights[name] += scores[name].weight[..., :real].sum(-1, np.float64)
+        for trial, own in enumerate(unstack({name: scores[name] for name in objective.metrics})):
+            accumulators.add(trial, own)
     if all(np.all(weight == 0) for weight in weights.values()):
         raise ValueError("Every target in the data is ignored, so there is nothing to score.")
     with np.errstate(invalid="ignore"):
-        return {name: np.asarray(sums[name] / weights[name]) for name in objective.names}
+        means = {name: np.atleast_1d(sums[name] / weights[name]) for name in sums}
+    return means | accumulators.results(sound)
 
 
 def _results(batches: Batches, run: Callable[[Batch, int], PyTree]) -> Iterator[tuple[PyTree, int]]:

@@ -17,6 +17,7 @@ from jaxcnn.core.mode import as_key, fold, train_mode
 from jaxcnn.core.printing import format_value
 from jaxcnn.core.settings import require_number
 from jaxcnn.core.shapes import PyTree, abstract, describe
+from jaxcnn.kernels.dtypes import widen
 from jaxcnn.training import optimizers
 from jaxcnn.training.batches import Batch
 from jaxcnn.training.carry import (
@@ -66,6 +67,17 @@ class TrainState(NamedTuple):
         return optimizers.result_params(self.opt_state, params)
 
 
+class StepRecord(NamedTuple):
+    """What one step measured."""
+
+    #: The batch's means.
+    scores: dict[str, Array]
+    #: For each `Metric`, what adds up over batches.
+    statistics: dict[str, PyTree]
+    #: The gradient's norm and the learning rates, if they were asked for.
+    logged: dict[str, Array]
+
+
 @dataclass(frozen=True)
 class Trainer:
     """A model with all that it takes to train it. It unpacks as `(init, step)`."""
@@ -108,28 +120,34 @@ class Trainer:
         return start._replace(state=state, opt_state=widened(next_opt_state, start.opt_state))
 
     def step(
-        self, carry: TrainState, batch: Batch, key: Array, *, by_epoch: bool = False
+        self, carry: TrainState, batch: Batch, key: Array
     ) -> tuple[TrainState, dict[str, Array]]:
-        """Train on one batch; give the new state and the batch's mean scores.
+        """Train on one batch; give the new state and the batch's scores.
 
-        The step's number is folded into `key`, so one key may serve a whole run. With `by_epoch`,
-        `reduce_on_plateau` waits for `end_epoch`.
+        The step's number is folded into `key`, so one key may serve a whole run.
         """
-        key = fold(as_key(key), carry.step)
-        x, y = self.augmented(fold(key, "augment"), batch)
-        mode = train_mode(fold(key, "model"))
+        carry, (scores, statistics, _) = self.advance(carry, batch, key)
+        for name, metric in self.objective.metrics.items():
+            scores[name] = metric.score_in_program(statistics[name])
+        return carry, scores
 
-        def forward(params: Params) -> tuple[Any, Any]:
-            outputs, state = self.model.apply(params, carry.state, x, mode)
-            per_sample = self.objective.measure(outputs, y, batch[1] if self.augment else None)
-            scores = jax.tree.map(jnp.mean, per_sample)
-            return scores["loss"], (state, scores)
+    def advance(
+        self,
+        carry: TrainState,
+        batch: Batch,
+        key: Array,
+        *,
+        by_epoch: bool = False,
+        logs: bool = False,
+    ) -> tuple[TrainState, StepRecord]:
+        """`step`, for `fit`. With `by_epoch`, `reduce_on_plateau` waits for `end_epoch`."""
+        forward = self._forward(carry, batch, key)
 
         def differentiate(params: Params) -> Any:
-            loss, pullback, (state, scores) = jax.vjp(forward, params, has_aux=True)
-            return *backward(pullback, loss, params, carry.loss_scale), state, scores
+            loss, pullback, measured = jax.vjp(forward, params, has_aux=True)
+            return *backward(pullback, loss, params, carry.loss_scale), *measured
 
-        grads, loss_scale, state, scores = differentiate(carry.params)
+        grads, loss_scale, state, scores, statistics = differentiate(carry.params)
         require_same_tree(carry.state, state)
         if optimizers.skips_bad_steps(carry.opt_state):
             is_sound = all_finite(scores["loss"]) & stayed_finite(carry.state, state)
@@ -150,7 +168,23 @@ class Trainer:
         params, slow = (updated, None) if carry.slow is None else (updated.fast, updated.slow)
         stepped = TrainState(params, state, opt_state, None, carry.step + 1, slow, loss_scale)
         stepped = stepped._replace(ema=self._averaged(carry, stepped))
-        return typed_like(carry, stepped), scores
+        logged = {}
+        if logs:
+            norm = optax.tree.norm(jax.tree.map(widen, grads))
+            logged = {"grad_norm": norm} | optimizers.learning_rates(opt_state)
+        return typed_like(carry, stepped), StepRecord(scores, statistics, logged)
+
+    def record_shapes(self, carry: TrainState, batch: Batch, *, logs: bool) -> StepRecord:
+        """The shapes of what `advance` records, without tracing its gradients."""
+        scalar, metrics = jax.ShapeDtypeStruct((), jnp.float32), self.objective.metrics
+
+        def measure(carry: TrainState, batch: Batch) -> dict[str, PyTree]:
+            return self._forward(carry, batch, jax.random.key(0))(carry.params)[1][2]
+
+        means: Any = {name: scalar for name in self.objective.names if name not in metrics}
+        names = ["grad_norm", *optimizers.learning_rates(carry.opt_state)] if logs else []
+        logged: Any = dict.fromkeys(names, scalar)
+        return StepRecord(means, jax.eval_shape(measure, carry, batch) if metrics else {}, logged)
 
     def end_epoch(self, carry: TrainState, loss: Array) -> TrainState:
         """Tell `reduce_on_plateau` an epoch's loss."""
@@ -173,6 +207,21 @@ class Trainer:
     def example(self, batch: Batch) -> Batch:
         """The shapes of `batch` after augmentation."""
         return jax.eval_shape(lambda b: self.augmented(jax.random.key(0), b), abstract(batch))
+
+    def _forward(self, carry: TrainState, batch: Batch, key: Array) -> Callable[[Params], Any]:
+        """This step's function of the params: the loss, with the state, scores and statistics."""
+        key = fold(as_key(key), carry.step)
+        x, y = self.augmented(fold(key, "augment"), batch)
+        mode = train_mode(fold(key, "model"))
+
+        def forward(params: Params) -> tuple[Any, Any]:
+            outputs, state = self.model.apply(params, carry.state, x, mode)
+            measured = self.objective.measure(outputs, y, batch[1] if self.augment else None)
+            statistics = {name: measured.pop(name) for name in self.objective.metrics}
+            scores = jax.tree.map(jnp.mean, measured)
+            return scores["loss"], (state, scores, statistics)
+
+        return forward
 
     def _restored(self, weights: tuple[Params, State], x: PyTree) -> tuple[Params, State]:
         """Weights that were stored in half precision, in the dtypes that the model gives them."""

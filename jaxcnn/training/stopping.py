@@ -1,6 +1,7 @@
 """Which score judges a run, and when it has stopped improving."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jaxcnn.training.run import History, Run
@@ -14,9 +15,14 @@ class Monitor:
     maximize: bool
 
     @classmethod
-    def of(cls, name: str, maximize: bool | None, known: list[str]) -> "Monitor":
+    def of(
+        cls, name: str, maximize: bool | None, known: list[str], directions: Mapping[str, bool]
+    ) -> "Monitor":
+        """`directions` says whether more is better, for the scores that know."""
         if name not in known:
             raise ValueError(f"monitor must be one of {known}, but got {name!r}.")
+        if maximize is None:
+            maximize = directions.get(name.removeprefix("val_"))
         if maximize is None:
             if not name.endswith(("loss", "error", "accuracy")):
                 raise ValueError(f"Say whether more {name} is better: maximize=True or False.")

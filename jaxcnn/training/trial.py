@@ -35,12 +35,13 @@ class Trial:
         self.score_names = list(self.trainer.objective.names)
         if options.validation is not None:
             self.score_names += [f"val_{name}" for name in self.score_names]
+        self.directions = self.trainer.objective.directions
         self.stopping = self.stopping_on(options.monitor or main_loss(self.score_names))
 
     def stopping_on(self, monitor: str) -> EarlyStopping | None:
         if self.options.patience is None:
             return None
-        watched = Monitor.of(monitor, self.options.maximize, self.score_names)
+        watched = Monitor.of(monitor, self.options.maximize, self.score_names, self.directions)
         return EarlyStopping(self.options.patience, watched)
 
 
