@@ -11,6 +11,7 @@ from jaxcnn.core.layer import Params, State
 from jaxcnn.core.settings import require_int
 from jaxcnn.io.paths import PathLike
 from jaxcnn.sweeps.building import Build, make_trials
+from jaxcnn.sweeps.folds import pad_folds
 from jaxcnn.sweeps.groups import form_groups
 from jaxcnn.sweeps.ranking import Ranking, default_monitor, halving_rungs, shared_scores
 from jaxcnn.sweeps.results import Sweep
@@ -96,6 +97,7 @@ def sweep(
     found = Sweep([t.run for t in entries], ranking, {t.run: t.trainer for t in trials})
     static_names = [static] if isinstance(static, str) else list(static)
     groups = form_groups(builder, trials, static_names, group_size)
+    pad_folds(groups)
 
     console = open_console(trials[0].options.verbose, groups[0].devices.leads)
     try:

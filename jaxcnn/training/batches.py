@@ -56,6 +56,7 @@ class Arrays:
         #: As stored. Rows are converted when they are taken.
         self.data = as_arrays(data)
         self.samples = count_samples(self.data)
+        self._padded_samples = self.samples
         self._dtypes = jax.tree.map(working_dtype, self.data)
         self._sample_bytes = count_bytes(self._take(slice(1)))
         on_disk = any(map(is_on_disk, jax.tree.leaves(self.data)))
@@ -69,6 +70,14 @@ class Arrays:
     def rebatched(self, batch_size: int) -> "Arrays":
         other = copy.copy(self)
         other._set_batch_size(batch_size)
+        return other
+
+    def shaped_like(self, larger: "Arrays") -> "Arrays":
+        """The same batches, padded so that the programs compiled for `larger` serve them too."""
+        other = copy.copy(self)
+        other._padded_samples = larger.samples
+        other._padded_batch_size = larger.batch_size
+        vars(other).pop("_whole", None)
         return other
 
     def check(self, check: Check) -> None:
@@ -93,7 +102,8 @@ class Arrays:
         shuffles = np.stack([generator.permutation(self.samples) for generator in generators])
         order = shuffles[:, : steps * size].reshape(-1, steps, size).astype(np.int32)
         if self.resident:
-            yield Block(self._whole, order, steps)
+            unused = self._padded_samples // size - steps
+            yield Block(self._whole, np.pad(order, ((0, 0), (0, unused), (0, 0))), steps)
             return
         room = min(steps, how_many_fit(len(seeds) * size * self._sample_bytes, BLOCK_BYTES))
         for start in range(0, steps, room):
@@ -104,14 +114,16 @@ class Arrays:
     def batches(self) -> Iterator[tuple[Batch, int]]:
         """Every sample once, in order: batches of one shape, with their counts of real ones."""
         for start in range(0, self.samples, self.batch_size):
-            yield _padded(self._take(slice(start, start + self.batch_size)), self.batch_size)
+            batch = self._take(slice(start, start + self.batch_size))
+            yield _padded(batch, self._padded_batch_size)
 
     @functools.cached_property
     def _whole(self) -> Batch:
-        return self._take(slice(None))
+        return _padded(self._take(slice(None)), self._padded_samples)[0]
 
     def _set_batch_size(self, batch_size: int) -> None:
         self.batch_size = min(require_int("batch_size", batch_size), self.samples)
+        self._padded_batch_size = self.batch_size
         self.steps: int | None = self.samples // self.batch_size
         self.example = self._take(slice(self.batch_size))
 
