@@ -5,6 +5,7 @@ from jaxcnn.analysis import plot
 from jaxcnn.analysis.attribution import grad_cam, saliency
 from jaxcnn.analysis.benchmark import benchmark
 from jaxcnn.analysis.probe import activations
+from jaxcnn.analysis.report import report
 from jaxcnn.analysis.summary import summary
 from jaxcnn.core import ops
 from jaxcnn.core.combinators import parallel, residual, serial
@@ -156,6 +157,7 @@ __all__ = [
     "relu6",
     "remat",
     "replace",
+    "report",
     "rescale",
     "reshape",
     "residual",

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxcnn.analysis.figures import Figure, draw_by_epoch, make_panels, plain_text
+from jaxcnn.analysis.figures import Figure, draw_by_epoch, draw_by_step, make_panels, plain_text
 from jaxcnn.analysis.heatmap import heatmap
+from jaxcnn.analysis.report import class_names, report
 from jaxcnn.analysis.sweep_plots import scores, sweep_curves
 from jaxcnn.sweeps.results import Sweep
 from jaxcnn.training.labels import check_labels
@@ -28,7 +29,10 @@ Names = Sequence[str] | None
 
 
 def curves(result: Run | Sweep) -> Figure:
-    """A run's scores by epoch, or a sweep's monitor by epoch with its best trials named."""
+    """A run's scores by epoch, or a sweep's monitor by epoch with its best trials named.
+
+    What `log_every` recorded is drawn by step: all of it for a run, and the loss for a sweep.
+    """
     if isinstance(result, Sweep):
         return sweep_curves(result)
     if not isinstance(result, Run):
@@ -36,8 +40,12 @@ def curves(result: Run | Sweep) -> Figure:
             f"curves takes the result of fit or sweep, but got a {type(result).__name__}."
         )
     names = [name for name in result.history if not name.startswith("val_")]
-    figure, panels = make_panels(len(names), (4, 3))
-    for axes, name in zip(panels, names, strict=True):
+    logged = [name for name in result.steps if name != "step"]
+    count = len(names) + len(logged)
+    figure, panels = make_panels(count, (4, 3), 4 if count <= 4 else 3)
+    for axes, name in zip(panels[len(names) :], logged, strict=True):
+        draw_by_step(axes, result.steps, name)
+    for axes, name in zip(panels, names, strict=False):
         draw_by_epoch(axes, result.history[name], label="training")
         if f"val_{name}" in result.history:
             draw_by_epoch(axes, result.history[f"val_{name}"], label="validation")
@@ -76,23 +84,34 @@ def overlay(images: ArrayLike, heat: ArrayLike, titles: Names = None) -> Figure:
     return figure
 
 
-def confusion_matrix(outputs: ArrayLike, labels: ArrayLike, classes: Names = None) -> Figure:
-    """How often each true class is given each predicted one. Colour is the share of the row."""
-    logits, truth, names = _judged(outputs, labels, classes)
-    counts = np.zeros((len(names), len(names)), int)
-    np.add.at(counts, (truth, logits.argmax(-1)), 1)
+def confusion_matrix(
+    outputs: ArrayLike, labels: ArrayLike, classes: Names = None, *, ignore: int | None = None
+) -> Figure:
+    """How often each true class is given each predicted one. Colour is the share of the row.
+
+    The arguments are `report`'s. For per-pixel outputs the numbers are those shares too.
+    """
+    found = report(outputs, labels, classes, ignore=ignore)
+    counts, names = found.confusion, found.classes
+    if counts.ndim != 2:
+        raise ValueError(
+            "Independent labels are not confused with each other. Print jc.report(outputs, labels)."
+        )
     shares = counts / np.maximum(1, counts.sum(1, keepdims=True))
+    per_pixel = np.ndim(outputs) > 2
     figure, (axes,) = make_panels(1, (min(12, 2.5 + 0.38 * len(names)),) * 2)
     axes.imshow(shares, "Blues", vmin=0, vmax=1)
     axes.set(xlabel="predicted", ylabel="true")
+    if per_pixel:
+        axes.set_title("% of each class's pixels", fontsize=10)
     if len(names) <= 40:
         axes.set_xticks(range(len(names)), map(plain_text, names), rotation=45, ha="right")
         axes.set_yticks(range(len(names)), map(plain_text, names))
         for row, column in np.argwhere(counts):
-            color = "white" if shares[row, column] > 0.5 else "black"
-            axes.text(
-                column, row, counts[row, column], ha="center", va="center", color=color, size=8
-            )
+            share = shares[row, column]
+            text = _percent(share) if per_pixel else counts[row, column]
+            color = "white" if share > 0.5 else "black"
+            axes.text(column, row, text, ha="center", va="center", color=color, size=8)
     return figure
 
 
@@ -113,6 +132,10 @@ def mistakes(
     if not wrong:
         figure.suptitle("No mistakes")
     return figure
+
+
+def _percent(share: float) -> str:
+    return "<1" if share < 0.01 else f"{100 * share:.0f}"
 
 
 def _gallery(tiles: Any, inches: float, titles: Names = None) -> tuple[Figure, list[Any]]:
@@ -159,9 +182,7 @@ def _judged(outputs: ArrayLike, labels: ArrayLike, classes: Names) -> tuple[Any,
     truth = _array("labels", labels, 1, "(N,)")
     _require_count(logits, labels=truth)
     check_labels(logits, truth)
-    names = [str(name) for name in (range(logits.shape[1]) if classes is None else classes)]
-    if len(names) != logits.shape[1]:
-        raise ValueError(f"There are {len(names)} class names for {logits.shape[1]} outputs.")
+    names = [str(name) for name in class_names(classes, logits.shape[1])]
     return logits.astype(np.float32), truth.astype(int), names
 
 

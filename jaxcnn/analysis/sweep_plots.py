@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from jaxcnn import extras
-from jaxcnn.analysis.figures import Figure, draw_by_epoch, make_panels, plain_text
+from jaxcnn.analysis.figures import Figure, draw_by_epoch, draw_by_step, make_panels, plain_text
 from jaxcnn.analysis.sweep_axes import (
     INCHES_PER_CHARACTER,
     SettingAxis,
@@ -26,14 +26,18 @@ _SPREAD = 0.3
 
 def sweep_curves(found: Sweep) -> Figure:
     """The monitor by epoch for every trial, with the best configurations named."""
-    figure, (axes,) = make_panels(1, (7.5, 4))
+    is_logged = any(trial.steps for trial in found.trials)
+    figure, (axes, *by_step) = make_panels(2 if is_logged else 1, (7.5, 4), most_columns=1)
     configurations, named = found.configurations, {}
     labels = {name: found.labels(name) for name in setting_axes(found)}
     for rank, configuration in reversed(list(enumerate(configurations))):
         is_named = rank < _NAMED_CONFIGURATIONS and configuration.scored
         for trial in configuration.trials:
             values = trial.history.get(found.monitor.name, [])
-            draw_by_epoch(axes, values, color=f"C{rank}" if is_named else "0.8")
+            color = f"C{rank}" if is_named else "0.8"
+            draw_by_epoch(axes, values, color=color)
+            if is_logged and trial.status != "diverged":
+                draw_by_step(by_step[0], trial.steps, "loss", color=color)
         if is_named and configuration.config:
             first = configuration.trials[0]
             text = ", ".join(f"{name}={labels[name][first]}" for name in configuration.config)

@@ -102,6 +102,10 @@ class Reader:
                 )
         if len(outputs) != len(targets):
             raise ValueError(f"There are {len(outputs)} samples, but labels has {len(targets)}.")
+        if outputs.shape == targets.shape and outputs.dtype.kind in "iu" and targets.max() > 1:
+            raise ValueError(
+                "The outputs look like class numbers. Pass the logits, as jc.predict gives them."
+            )
         size = max(1, _VALUES_PER_BLOCK // outputs[0].size)
         for start in range(0, len(outputs), size):
             logits, labels = outputs[start : start + size], targets[start : start + size]
