@@ -69,7 +69,7 @@ MUTANTS = [
         "data/test_images.py -k 16_bits",
     ),
     (
-        "data/splitting.py",
+        "data/partition.py",
         "<= _MOST_RARE_CLASSES",
         "<= 10**9",
         "data/test_splitting.py -k unbiased",

@@ -23,8 +23,8 @@ _FEW_LEVELS = 128
 def to_8_bits(image: Any, value_range: Range | None) -> Any:
     """A Pillow image, which is best not yet loaded, with 8 bits a channel."""
     pillow = extras.require("PIL.Image", "data")
-    white = _netpbm_white(image) or 2 ** (_tag(image, _BITS_PER_SAMPLE) or 16) - 1
-    values = _deep_colour(image) if _has_deep_colour(image) else _deep_grey(image, white)
+    white = netpbm_white(image) or 2 ** (_tag(image, _BITS_PER_SAMPLE) or 16) - 1
+    values = _deep_colour(image) if has_deep_colour(image) else _deep_grey(image, white)
     if values is None:
         return image
     mode = {1: "L", 2: "LA"}.get(values.shape[-1], image.mode)
@@ -98,11 +98,11 @@ def _deep_grey(image: Any, white: int) -> np.ndarray | None:
     return values
 
 
-def _has_deep_colour(image: Any) -> bool:
+def has_deep_colour(image: Any) -> bool:
     if len(image.getbands()) == 1 or not getattr(image, "tile", None):
         return False
     if image.format == "PPM":
-        return image.tile[0].codec_name == "ppm" and (_netpbm_white(image) or 0) > 255
+        return image.tile[0].codec_name == "ppm" and (netpbm_white(image) or 0) > 255
     return _tag(image, _BITS_PER_SAMPLE) == 16 or bool(_DEEP_COLOUR.fullmatch(unpacker(image)))
 
 
@@ -139,7 +139,7 @@ def _deep_colour(image: Any) -> np.ndarray:
     return values
 
 
-def _netpbm_white(image: Any) -> int | None:
+def netpbm_white(image: Any) -> int | None:
     """The largest value that the header of a PGM or PPM allows, if Pillow would rescale it."""
     arguments = image.tile[0].args if image.format == "PPM" and image.tile else None
     return arguments[1] if isinstance(arguments, tuple) and len(arguments) == 2 else None

@@ -19,6 +19,7 @@ _TURNS = {
     7: "TRANSVERSE",
     8: "ROTATE_90",
 }
+_QUARTER_TURNS = ("TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90")
 _NEW_SUBFILE_TYPE, _THUMBNAIL_OR_MASK = 254, 0b101
 #: Their further frames are previews, depth maps or layers of the first.
 _ONE_PICTURE_FORMATS = ("MPO", "PSD")
@@ -34,8 +35,7 @@ def as_shown(image: Any, mode: str, value_range: Range | None = None) -> Any:
     shown = _in_srgb(shown, image.info.get("icc_profile"))
     if alpha is not None:
         shown = pillow.composite(shown, pillow.new(shown.mode, shown.size, "white"), alpha)
-    if turn := _turn(image):
-        shown = shown.transpose(pillow.Transpose[turn])
+    shown = turned(shown, turn_of(image))
     return shown if shown.mode == mode else shown.convert(mode)
 
 
@@ -96,8 +96,17 @@ def _transform(profile: bytes, mode: str) -> Any:
     return None
 
 
-def _turn(image: Any) -> str | None:
-    """Pillow's `exif_transpose` would also write the other tags back, and fail on a bad one."""
+def turned(image: Any, turn: str | None) -> Any:
+    return image.transpose(extras.require("PIL.Image", "data").Transpose[turn]) if turn else image
+
+
+def turned_size(size: tuple[int, int], turn: str | None) -> tuple[int, int]:
+    return (size[1], size[0]) if turn in _QUARTER_TURNS else size
+
+
+def turn_of(image: Any) -> str | None:
+    """What makes `image` upright, by its EXIF tag."""
+    # Pillow's `exif_transpose` would also write the other tags back, and fail on a bad one.
     try:
         return _TURNS.get(image.getexif().get(_ORIENTATION))
     except Exception:  # Damaged EXIF raises all sorts. A viewer shows the pixels as stored.

@@ -227,6 +227,7 @@ def open_batches(data: Any, batch_size: int, *, read_once: bool = True) -> Batch
     """Batches of `(inputs, targets)`: from one pair of arrays, or an iterable of such batches."""
     if _is_pair_of_arrays(data):
         return Arrays(_as_pair(data), batch_size)
+    data = _as_stream(data, batch_size)
     if hasattr(data, "shape") or isinstance(data, Mapping | str) or not _is_iterable(data):
         raise TypeError(
             f"The data must be a tuple (inputs, targets), such as jc.data.digits().train, or an "
@@ -257,6 +258,7 @@ def open_training_data(
 
 def open_inputs(inputs: Any, batch_size: int) -> Batches:
     """Batches of inputs alone. A stream's targets, if it has them, are dropped."""
+    inputs = _as_stream(inputs, batch_size)
     is_tree = isinstance(inputs, tuple | Mapping) or is_list_of_numbers(inputs)
     if hasattr(inputs, "shape") or is_tree or not _is_iterable(inputs):
         return Arrays((inputs, None), batch_size)
@@ -275,6 +277,12 @@ def open_inputs(inputs: Any, batch_size: int) -> Batches:
     # Outputs come without their labels, so they are of use only in a known order.
     inputs = inputs.unshuffled() if hasattr(inputs, "unshuffled") else inputs
     return Stream(inputs, split, batch_size, read_once=True)
+
+
+def _as_stream(data: Any, batch_size: int) -> Any:
+    """Picture files, such as `image_folder` gives, stand for their stream."""
+    is_files = hasattr(data, "stream") and not _is_iterable(data)
+    return data.stream(batch_size) if is_files else data
 
 
 def _is_pair_of_arrays(data: Any) -> bool:
