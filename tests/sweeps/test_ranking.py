@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from sklearn.metrics import f1_score
 
 import jaxcnn as jc
 from tests.helpers import KEY, assert_same
@@ -90,3 +91,27 @@ def test_halving_spends_nothing_on_stopped_trials():
     assert [trial.status for trial in found.ranking] == ["completed"] + ["stopped"] * 8
     assert len(steps) == 4 * 17
     assert_same(found.best.params, sweep(linear, space, **options).best.params)
+
+
+@pytest.mark.parametrize("group_size", [1, 3])
+def test_f1_ranks_and_halves_where_accuracy_would_choose_the_majority_class(group_size):
+    evidence = np.array([[0.0]] * 5 + [[2.0]] * 3 + [[2.0]] * 2, np.float32)
+    labels = np.array([0] * 8 + [1] * 2)
+
+    def build(threshold):
+        def forward(params, x):
+            return jnp.concatenate([0 * x, x - threshold], -1) * params["scale"]
+
+        return jc.layer(forward, lambda key, x: {"scale": jnp.ones(())}), optax.set_to_zero()
+
+    def search(**options):
+        data, space = (evidence, labels), jc.grid(threshold=[3.0, 1.0, -1.0])
+        options |= {"validation": data, "batch_size": 4, "halving": 3, "group_size": group_size}
+        return sweep(build, space, data, metrics=[jc.metrics.f1()], **options)
+
+    assert search().best.config == {"threshold": 3.0}
+    found = search(monitor="val_f1")
+    assert [(t.config["threshold"], t.epochs) for t in found.ranking] == [(1, 2), (3, 1), (-1, 1)]
+    for trial in found.trials:
+        expected = f1_score(labels, evidence[:, 0] > trial.config["threshold"], average="macro")
+        assert trial.scores["val_f1"] == pytest.approx(expected)
