@@ -22,7 +22,7 @@ from jaxcnn.training.step import TrainState
 from jaxcnn.training.trial import Group, Trial
 
 _LOCK = ".jaxcnn.lock"
-_RUNS = "run-*.safetensors"
+RUN_FILES = "run-*.safetensors"
 #: The file of a `fit`. A version 1 sweep numbered its trials from there.
 _FIT = "run-0000.safetensors"
 _NUMBERED = "run-[0-9][0-9][0-9][0-9].safetensors", "run-[0-9][0-9][0-9][0-9][0-9].safetensors"
@@ -49,6 +49,8 @@ class Checkpoint:
     ) -> None:
         self.trial, self.group, self._identity = trial, group, identity
         self.path, self.source = path, source
+        #: What `source` recorded, which may differ from `identity` until the next save.
+        self.loaded_identity: Identity | None = None
         self._default_monitor: str | None = None
 
     def load(self, start: TrainState) -> Saved | None:
@@ -59,6 +61,7 @@ class Checkpoint:
         if header.default_monitor in trial.score_names and trial.options.monitor is None:
             self._default_monitor = header.default_monitor
             trial.stopping = trial.stopping_on(header.default_monitor)
+        self.loaded_identity = header.identity
         changes = self._changes(header)
         if changes and not header.epochs:
             return None  # It diverged at once, so there is nothing to mistake or to lose.
@@ -169,7 +172,9 @@ def lock_folders(groups: list[Group]) -> Iterator[None]:
                         f"give another folder."
                     ) from None
                 remove_partial_files(folder)
-            if any(folder.glob(_RUNS)) and not all(trial.options.resume for trial, _ in members):
+            if any(folder.glob(RUN_FILES)) and not all(
+                trial.options.resume for trial, _ in members
+            ):
                 raise FileExistsError(
                     f"{folder} already holds a run. Pass resume=True to continue it, or another "
                     f"folder."
@@ -194,7 +199,7 @@ def find_checkpoints(
                 raise ValueError(f"Cannot resume from {folder}, which holds a fit, not a sweep.")
             checkpoints |= _sweep_checkpoints(folder, members, identities, numbered)
         else:
-            if any(folder.glob(_RUNS)) and not has_fit:
+            if any(folder.glob(RUN_FILES)) and not has_fit:
                 raise ValueError(f"Cannot resume from {folder}, which holds a sweep, not a fit.")
             ((trial, group),), path = members, folder / _FIT
             source = path if path in numbered else None
@@ -210,7 +215,7 @@ def _sweep_checkpoints(
 ) -> dict[Trial, Checkpoint]:
     """Find each trial's file by its settings and seed, wherever it stands in the space."""
     by_stem, old_by_config = collections.defaultdict(list), collections.defaultdict(list)
-    for path in sorted(folder.glob(_RUNS)):
+    for path in sorted(folder.glob(RUN_FILES)):
         by_stem[path.name.split(".")[0]].append(path)
     for path, config in version_1.items():
         old_by_config[stable_text(config)].append(path)

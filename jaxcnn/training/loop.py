@@ -25,14 +25,17 @@ def train(
     progress: Progress,
     rungs: Sequence[int] = (),
     eliminate: Callable[[int], Iterable[Run]] = lambda epoch: (),
+    on_begin: Callable[[Checkpoints], None] = lambda checkpoints: None,
 ) -> None:
     """Train every trial to its end. Once all reach a rung, `eliminate` names those to stop there.
 
     Groups take turns only at rungs, so just one holds compiled programs and data on the devices.
+    `on_begin` runs before any training, once the folders are locked and known to be this job's.
     """
     runs = [trial.run for group in groups for trial in group.trials]
     with lock_folders(groups), _marking_interruptions(runs):
         checkpoints = _begin(groups)
+        on_begin(checkpoints)
         eliminated: set[Run] = set()
         for rung in (*rungs, None):
             for group in groups:
