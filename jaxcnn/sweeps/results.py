@@ -1,7 +1,7 @@
 """What a sweep found."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,8 +12,10 @@ from jaxcnn.core.layer import Layer
 from jaxcnn.core.printing import format_settings
 from jaxcnn.core.settings import require_int
 from jaxcnn.core.shapes import PyTree
+from jaxcnn.io.paths import PathLike
 from jaxcnn.sweeps import tabulating
 from jaxcnn.sweeps.configuration import Configuration
+from jaxcnn.sweeps.opening import open_folder
 from jaxcnn.sweeps.ranking import Ranking
 from jaxcnn.sweeps.space import setting_names
 from jaxcnn.tables import format_table
@@ -37,10 +39,32 @@ class Sweep:
     """
 
     def __init__(
-        self, trials: list[Run], ranking: Ranking, trainers: Mapping[Run, Trainer]
+        self,
+        trials: list[Run],
+        ranking: Ranking,
+        trainers: Mapping[Run, Trainer],
+        notes: Sequence[str] = (),
     ) -> None:
         self.trials, self.monitor, self.dropped = trials, ranking.monitor, ranking.dropped
-        self._ranking, self._trainers = ranking, trainers
+        self._ranking, self._trainers, self._notes = ranking, trainers, notes
+
+    @classmethod
+    def open(
+        cls, folder: PathLike, *, monitor: str | None = None, maximize: bool | None = None
+    ) -> "Sweep":
+        """The sweep that last ran with `checkpoint=folder`, to rank and plot. Nothing is written.
+
+        Every file is checked, but a trial's weights are loaded only when they are asked for. A
+        trial with epochs still to go is `"interrupted"`. There are no models, which only `build`
+        can make, and settings that are not plain data come back as text.
+
+        Args:
+            folder: The sweep's `checkpoint`.
+            monitor: The score to rank by; by default the sweep's own.
+            maximize: Whether more of it is better, where the files do not say.
+        """
+        trials, ranking, notes = open_folder(folder, monitor, maximize)
+        return cls(trials, ranking, {}, notes)
 
     @property
     def ranking(self) -> list[Run]:
@@ -72,6 +96,11 @@ class Sweep:
         """The model that `trial`, or the best, was trained as."""
         if trial is not None and trial not in self.trials:
             raise ValueError(f"Expected one of this sweep's trials, but got {trial!r:.80}.")
+        if not self._trainers:
+            raise ValueError(
+                "A sweep that was opened from its folder has no models. Make one from trial.config "
+                "as build did, and use it with trial.params and trial.state."
+            )
         return self._trainers[trial or self.best].model
 
     def labels(self, name: str) -> dict[Run, str]:
@@ -138,7 +167,7 @@ class Sweep:
             lines.append(
                 f"The sweep is unfinished: {unfinished} of {len(statuses)} trials have more to do."
             )
-        return "\n".join(lines)
+        return "\n".join([*lines, *self._notes])
 
     def _top(self, count: int) -> list[Run]:
         sound = [trial.run for trial in self._ranking.trials() if self._ranking.is_sound(trial)]

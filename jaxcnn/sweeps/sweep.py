@@ -13,6 +13,7 @@ from jaxcnn.io.paths import PathLike
 from jaxcnn.sweeps.building import Build, make_trials
 from jaxcnn.sweeps.folds import pad_folds
 from jaxcnn.sweeps.groups import form_groups
+from jaxcnn.sweeps.manifest import ManifestWriter
 from jaxcnn.sweeps.ranking import Ranking, default_monitor, halving_rungs, shared_scores
 from jaxcnn.sweeps.results import Sweep
 from jaxcnn.sweeps.space import read_space
@@ -21,7 +22,7 @@ from jaxcnn.training.losses import cross_entropy
 from jaxcnn.training.objective import Metrics, Score
 from jaxcnn.training.options import Callback, Resume
 from jaxcnn.training.progress import LiveTable, open_console
-from jaxcnn.training.run import attach_result
+from jaxcnn.training.run import Run, attach_result
 from jaxcnn.training.step import Augment
 from jaxcnn.training.stopping import Monitor
 from jaxcnn.training.trial import Trial
@@ -99,10 +100,17 @@ def sweep(
     groups = form_groups(builder, trials, static_names, group_size)
     pad_folds(groups)
 
+    manifest = ManifestWriter(entries, ranking)
+
+    def halve(epoch: int) -> list[Run]:
+        dropped = ranking.halve(epoch, factor)
+        manifest.write()
+        return dropped
+
     console = open_console(trials[0].options.verbose, groups[0].devices.leads)
     try:
         with LiveTable(console, found.table, [trial.run for trial in trials]) as table:
-            loop.train(groups, table, rungs, lambda epoch: ranking.halve(epoch, factor))
+            loop.train(groups, table, rungs, halve, manifest.begin)
     except BaseException as error:
         if all(trial.run.latest for trial in trials):
             attach_result(error, "sweep", found)
