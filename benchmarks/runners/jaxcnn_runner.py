@@ -3,6 +3,7 @@
 import queue
 import threading
 import time
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -80,10 +81,15 @@ def _augmented_step(model: jc.Layer, network: Network, name: str) -> Prepared:
 
 
 def _fit(model: jc.Layer, network: Network) -> Prepared:
-    """One `fit` that waits between epochs, so that its epochs take turns with the other runners."""
     data = tuple(np.concatenate([part] * STEPS) for part in jax_jobs.make_batch(network))
-    key, go, done = jax.random.key(0), queue.Queue(), queue.Queue()
-    params, state = model.init(key, data[0][:2])
+    params, state = model.init(jax.random.key(0), data[0][:2])
+    epoch = fit_in_turns(model, data, params=params, state=state, batch_size=network.shape[0])
+    return jax_jobs.describe(lambda: epoch() / STEPS, params, jc.__version__)
+
+
+def fit_in_turns(model: jc.Layer, data: object, **options: object) -> Callable[[], float]:
+    """A function that times the next epoch of one `fit`, which waits between its calls."""
+    go, done = queue.Queue(), queue.Queue()
 
     def between_epochs(run):
         done.put(None)
@@ -91,26 +97,18 @@ def _fit(model: jc.Layer, network: Network) -> Prepared:
 
     def train():
         go.get()
-        options = {"params": params, "state": state, "callback": between_epochs, "verbose": False}
+        fixed = {"key": jax.random.key(0), "epochs": 10**6, "callback": between_epochs}
         try:
-            jc.fit(
-                model,
-                optax.adam(1e-3),
-                data,
-                key=key,
-                epochs=10**6,
-                batch_size=network.shape[0],
-                **options,
-            )
+            jc.fit(model, optax.adam(1e-3), data, verbose=False, **fixed, **options)
         except Exception as error:
             done.put(error)
 
-    def run() -> float:
+    def epoch() -> float:
         began = time.perf_counter()
         go.put(None)
         if error := done.get():
             raise error
-        return (time.perf_counter() - began) / STEPS
+        return time.perf_counter() - began
 
     threading.Thread(target=train, daemon=True).start()
-    return jax_jobs.describe(run, params, jc.__version__)
+    return epoch
