@@ -150,7 +150,7 @@ class _Calls:
         self.counts[name] += 1
 
         given = defer(x) if child.fuses else finish(x)
-        with inside(name):
+        with inside(name), jax.named_scope(name):
             try:
                 y, updated = child.apply(self.params.get(name, {}), state, given, mode)
             except MissingKeyError as error:
