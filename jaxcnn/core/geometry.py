@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.settings import require_choice, require_int
 from jaxcnn.kernels.window import Ints, Pairs, Window
@@ -87,14 +89,21 @@ class Geometry:
         """The window on an input of `input_size`, whether or not it fits."""
         padding = self.padding
         if padding is None:
-            axes = zip(input_size, self.span, self.stride, strict=True)
-            totals = [max(0, (ceil_div(n, s) - 1) * s + span - n) for n, span, s in axes]
+            totals = map(_same_padding, input_size, self.span, self.stride)
             padding = tuple((total // 2, total - total // 2) for total in totals)
         return Window(input_size, self.size, self.stride, self.dilation, padding)
 
 
+def _same_padding(length: int, span: int, stride: int) -> int:
+    """Both sides' padding together. An export's free `length` stays as simple as it can."""
+    if span == 1:
+        return 0
+    total = (ceil_div(length, stride) - 1) * stride + span - length
+    return total if span >= stride else jax.core.max_dim(0, total)
+
+
 def require_fit(window: Window) -> Window:
-    if min(window.output_size + window.input_size) < 1:
+    if any(length < 1 for length in window.output_size + window.input_size):
         raise LayerError(
             f"has a window of {window.span}, larger than its input of {window.input_size} with "
             f"padding {window.padding}. Use larger images, fewer pools or strides, or more padding."

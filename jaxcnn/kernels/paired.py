@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, partial_eval
 from jax.sharding import PartitionSpec
 
 from jaxcnn.kernels import platform
+from jaxcnn.kernels.window import is_fixed
 
 Arrays = dict[str, Array]
 Shapes = dict[str, jax.ShapeDtypeStruct]
@@ -65,7 +66,8 @@ class Joined(Protocol):
 
 
 def call(function: Paired, operands: Arrays) -> Arrays:
-    if not platform.may_use_kernels(operands["x"]):
+    # Sizes are free only in an export, where ONNX may have one operator for the whole function.
+    if is_fixed(operands["x"].shape) and not platform.may_use_kernels(operands["x"]):
         return function.plain(operands)
     varying = platform.vary_together(*operands.values())
     return _Forward(function, saving=False).bind(dict(zip(operands, varying, strict=True)))

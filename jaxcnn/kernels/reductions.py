@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcnn.kernels.window import is_fixed
+
 
 @jax.custom_jvp
 def first_max(x: Array) -> Array:
@@ -28,6 +30,10 @@ def average_cells(x: Array, axis: int, cells: int) -> Array:
         return x.reshape(split).mean(axis + 1)
     edges = np.arange(cells + 1)[:, None] * length
     starts, stops = edges[:-1] // cells, (edges[1:] + cells - 1) // cells
+    if not is_fixed(length):
+        covered = (starts <= jnp.arange(length)[None]) & (jnp.arange(length)[None] < stops)
+        shares = covered.astype(x.dtype) / (stops - starts).astype(x.dtype)
+        return jnp.moveaxis(jnp.tensordot(x, shares, (axis, 1)), -1, axis)
     # Every cell reads as many positions as the longest does, and skips those past its end.
     positions = starts + np.arange((stops - starts).max())
     inside = (positions < stops).reshape(*(1,) * axis, cells, -1, *(1,) * (x.ndim - axis - 1))

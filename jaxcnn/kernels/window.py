@@ -3,11 +3,17 @@
 import math
 from dataclasses import dataclass, replace
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 Ints = tuple[int, ...]
 Pairs = tuple[tuple[int, int], ...]
+
+
+def is_fixed(*sizes: object) -> bool:
+    """Whether these sizes, or tuples of them, are all integers. An export leaves some free."""
+    return not any(map(jax.export.is_symbolic_dim, jax.tree.leaves(sizes)))
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,8 @@ class Window:
     @property
     def output_size(self) -> Ints:
         axes = zip(self.padded_size, self.span, self.stride, strict=True)
-        return tuple((n - span) // stride + 1 for n, span, stride in axes)
+        # In this form, JAX sees that a free size comes out the same through different windows.
+        return tuple((n - span + stride) // stride for n, span, stride in axes)
 
     def covering(self, output_size: Ints) -> "Window":
         """This window with the high padding that gives exactly `output_size`; it may crop."""

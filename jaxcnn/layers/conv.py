@@ -139,7 +139,7 @@ def conv_transpose(
             axes = zip(lengths, geometry.stride, geometry.span, geometry.padding, strict=True)
             size = tuple((n - 1) * s + span - sum(pair) for n, s, span, pair in axes)
         grown = tuple(n + more for n, more in zip(size, extra, strict=True))
-        if min(grown) < 1:
+        if any(length < 1 for length in grown):
             raise LayerError(f"would leave nothing of input {x.shape}. Use less padding.")
         return x, replace(geometry.on(size), input_size=grown).covering(lengths)
 

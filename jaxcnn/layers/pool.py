@@ -3,7 +3,9 @@
 import functools
 import math
 from dataclasses import replace
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,7 +17,6 @@ from jaxcnn.core.geometry import (
     Padding,
     Size,
     as_size,
-    ceil_div,
     require_fit,
     spatial_size,
 )
@@ -24,7 +25,7 @@ from jaxcnn.core.shapes import PyTree
 from jaxcnn.kernels.dtypes import widen
 from jaxcnn.kernels.pool import Pool
 from jaxcnn.kernels.reductions import average_cells, first_max
-from jaxcnn.kernels.window import Window
+from jaxcnn.kernels.window import Window, is_fixed
 from jaxcnn.layers.base import on_array, require_float, require_rank, widened
 from jaxcnn.layers.fusion import fusing, pending
 
@@ -74,8 +75,10 @@ def avg_pool(
         placed = _place(geometry, require_float(x), ceil_mode)
         means = pending(x).window(Pool(placed, "mean"))
         counted = geometry.on(placed.input_size) if count_padding else _unpadded(placed)
+        if counted.padding == placed.padding:
+            return means
         corrections = placed.taps / _counts(placed, counted)
-        if (corrections == 1).all():
+        if is_fixed(placed.input_size) and (corrections == 1).all():
             return means
         return widened(lambda y: y * corrections.astype(y.dtype), means.finish())
 
@@ -141,15 +144,13 @@ def _geometry(window: Size, stride: Size | None, padding: Padding) -> Geometry:
 def _place(geometry: Geometry, x: Array, ceil_mode: bool) -> Window:
     window = geometry.on(spatial_size(x.shape, len(geometry.size)))
     if ceil_mode:
-        axes = zip(window.input_size, window.size, window.stride, window.padding, strict=True)
         # Round up, but no window may start beyond the input.
-        outputs = tuple(
-            min(ceil_div(n + low + high - k, s), (n + low - 1) // s) + 1
-            for n, k, s, (low, high) in axes
-        )
-        highs = (max(0, high) for _, high in window.covering(outputs).padding)
-        padding = tuple((low, high) for (low, _), high in zip(window.padding, highs, strict=True))
+        axes = zip(window.size, window.stride, window.padding, strict=True)
+        padding = tuple((low, jax.core.min_dim(high + s - 1, k - 1)) for k, s, (low, high) in axes)
         window = replace(window, padding=padding)
+        if is_fixed(window.input_size):
+            read = window.covering(window.output_size).padding
+            window = replace(window, padding=tuple((low, max(0, high)) for low, high in read))
     return require_fit(window)
 
 
@@ -159,9 +160,11 @@ def _unpadded(window: Window) -> Window:
 
 def _counts(window: Window, counted: Window) -> np.ndarray:
     """How many of each window's taps fall on `counted`'s input or padding: `(1, *output, 1)`."""
+    # At an export's free size, they are counted when the model runs.
+    xp: Any = np if is_fixed(window.input_size) else jnp
     per_axis = []
     for axis, (low, high) in enumerate(counted.padding):
-        starts = np.arange(window.output_size[axis]) * window.stride[axis] - window.padding[axis][0]
-        ends = np.minimum(starts + window.size[axis], window.input_size[axis] + high)
-        per_axis.append(ends - np.maximum(starts, -low))
-    return functools.reduce(np.multiply.outer, per_axis)[None, ..., None]
+        starts = xp.arange(window.output_size[axis]) * window.stride[axis] - window.padding[axis][0]
+        ends = xp.minimum(starts + window.size[axis], window.input_size[axis] + high)
+        per_axis.append(ends - xp.maximum(starts, -low))
+    return functools.reduce(xp.multiply, xp.ix_(*per_axis))[None, ..., None]

@@ -15,6 +15,7 @@ from jaxcnn.core.layer import Layer, factory
 from jaxcnn.core.settings import require_choice
 from jaxcnn.kernels import paired
 from jaxcnn.kernels.upsample import Upsample
+from jaxcnn.kernels.window import is_fixed
 from jaxcnn.layers.base import on_array, require_float, widened
 
 
@@ -82,6 +83,6 @@ def resized(
 
 def _nearest(x: Array, size: tuple[int, ...], *, centred: bool) -> Array:
     for axis, length in enumerate(size, start=1):
-        half_pixels = 2 * np.arange(length) + centred
+        half_pixels = 2 * (np if is_fixed(length) else jnp).arange(length) + centred
         x = jnp.take(x, half_pixels * x.shape[axis] // (2 * length), axis, mode="clip")
     return x
