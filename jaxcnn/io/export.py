@@ -1,9 +1,12 @@
-"""A trained model as a file that needs only JAX to run."""
+"""A trained model as a file that runs without jaxcnn: in ONNX, or in JAX's own format."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxcnn import extras
 from jaxcnn.core.layer import Layer, Params, State, as_layer
@@ -21,33 +24,58 @@ def export(
     state: State,
     x: PyTree,
     *,
+    classes: Sequence[str] | None = None,
+    free_size: bool = False,
     platforms: Sequence[str] = ("cpu", "cuda", "tpu"),
 ) -> None:
     """Write the model in eval mode, with its weights, for inputs like `x` at any batch size.
 
+    A path that ends in `.onnx` gets an ONNX file. It may carry the names of the `classes`, and with
+    `free_size` it takes images of any height and width, or sequences of any length. Any other path
+    gets a `jax.export` file for `platforms`.
+
     Example:
-        >>> model, x, path = jc.dense(2), jnp.ones((1, 3)), tmp_path / "model.jax"
-        >>> jc.export(path, model, *model.init(jax.random.key(0), x), x)
-        >>> jax.export.deserialize(bytearray(path.read_bytes())).call(jnp.ones((7, 3))).shape
+        >>> import onnxruntime
+        >>> model, x, path = jc.dense(2), jnp.ones((1, 3)), tmp_path / "model.onnx"
+        >>> jc.export(path, model, *model.init(jax.random.key(0), x), x, classes=["cat", "dog"])
+        >>> session = onnxruntime.InferenceSession(path)
+        >>> session.run(None, {"input": np.ones((7, 3), np.float32)})[0].shape
         (7, 2)
     """
-    path = local_path(path)
-    extras.require("flatbuffers", "export")
-    (batch,), apply = jax.export.symbolic_shape("batch"), as_layer(model).apply
-    inputs = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct((batch, *a.shape[1:]), a.dtype), abstract(x)
-    )
+    path, model = local_path(path), as_layer(model)
     # From the host, the weights carry no trace of the devices that trained them.
-    params, state = jax.device_get((params, state))
+    weights = jax.device_get((params, state))
 
-    @jax.jit
-    def forward(x: PyTree) -> PyTree:
+    def forward(weights: tuple[Params, State], x: PyTree) -> PyTree:
         # As in `predict`, the dtype that floats are stored in does not pick the arithmetic.
-        return apply(params, state, jax.tree.map(_widen_floats, x), eval_mode())[0]
+        return model.apply(*weights, jax.tree.map(_widen_floats, x), eval_mode())[0]
 
-    write_atomically(
-        path, bytes(jax.export.export(forward, platforms=platforms)(inputs).serialize())
-    )
+    if path.suffix.lower() == ".onnx":
+        extras.require("onnx", "onnx")
+        from jaxcnn.io.onnx.model import serialize
+
+        names = None if classes is None else _class_names(classes)
+        content = serialize(
+            model, forward, weights, abstract(x), classes=names, free_size=free_size
+        )
+    elif classes is not None or free_size:
+        raise ValueError(f"classes and free_size need a path that ends in .onnx, but got {path}.")
+    else:
+        content = _jax_file(functools.partial(forward, weights), abstract(x), platforms)
+    write_atomically(path, content)
+
+
+def _jax_file(forward: Callable[[PyTree], PyTree], x: PyTree, platforms: Sequence[str]) -> bytes:
+    extras.require("flatbuffers", "export")
+    (batch,) = jax.export.symbolic_shape("batch")
+    inputs = jax.tree.map(lambda a: jax.ShapeDtypeStruct((batch, *a.shape[1:]), a.dtype), x)
+    return bytes(jax.export.export(jax.jit(forward), platforms=platforms)(inputs).serialize())
+
+
+def _class_names(classes: Any) -> list[str]:
+    if np.ndim(classes) != 1:
+        raise TypeError(f"classes must be a list of names, in order, but got {classes!r:.60}.")
+    return [str(name) for name in classes]
 
 
 def _widen_floats(x: jax.Array) -> jax.Array:

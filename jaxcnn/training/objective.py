@@ -190,9 +190,7 @@ def _name_metrics(metrics: Any) -> list[tuple[str, Score]]:
 
 def _check_scores(loss: Score, metrics: list[tuple[str, Score]]) -> None:
     if isinstance(loss, Metric):
-        raise TypeError(
-            f"{loss.name} has no gradient, so it is no loss. Put it in metrics."
-        )
+        raise TypeError(f"{loss.name} has no gradient, so it is no loss. Put it in metrics.")
     for name, fn in [("loss", loss), *metrics]:
         if inspect.isfunction(fn) and fn.__module__ == ClassMetric.__module__:
             raise TypeError(f"Call it to make the metric: jc.metrics.{fn.__name__}(...).")
