@@ -12,6 +12,7 @@ from jaxcnn.core.container import Call, container, name_children
 from jaxcnn.core.deferred import Deferred, finish
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer, afresh
+from jaxcnn.core.made_by import MadeBy
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.ops import Merge
 from jaxcnn.core.shapes import PyTree, describe
@@ -27,7 +28,7 @@ def serial(*layers: Layer, **named: Layer) -> Layer:
         >>> list(params)
         ['dense_0', 'head']
     """
-    return container("serial", ops.Serial(), name_children(layers, named), _chain)
+    return container(MadeBy(serial, {}), ops.Serial(), name_children(layers, named), _chain)
 
 
 def residual(body: Layer, shortcut: Layer | None = None) -> Layer:
@@ -38,7 +39,7 @@ def residual(body: Layer, shortcut: Layer | None = None) -> Layer:
         residual(body=conv(8, 3), shortcut=conv(8, 1))
     """
     named = {"body": body} if shortcut is None else {"body": body, "shortcut": shortcut}
-    return container("residual", ops.Residual(), name_children((), named), _add_shortcut)
+    return container(MadeBy(residual, {}), ops.Residual(), name_children((), named), _add_shortcut)
 
 
 def parallel(
@@ -75,7 +76,7 @@ def parallel(
         )
 
     op = ops.Branches(merge) if callable(merge) else ops.Parallel(merge)
-    return container("parallel", op, children, wire, {"merge": merge})
+    return container(MadeBy(parallel, {"merge": merge}), op, children, wire)
 
 
 def _chain(children: Mapping[str, Layer], call: Call, x: PyTree, mode: Mode) -> PyTree:

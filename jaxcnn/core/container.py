@@ -4,7 +4,6 @@ import collections
 import contextvars
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from types import MappingProxyType
 from typing import Any, Protocol
 
 import jax
@@ -17,6 +16,7 @@ from jaxcnn.core.deferred import defer, finish, like
 from jaxcnn.core.errors import LayerError, inside
 from jaxcnn.core.fingerprint import fingerprint
 from jaxcnn.core.layer import Layer, Params, State, as_layer, output_shape
+from jaxcnn.core.made_by import MadeBy
 from jaxcnn.core.mode import MissingKeyError, Mode, eval_mode, fold
 from jaxcnn.core.printing import format_value
 from jaxcnn.core.shapes import PyTree
@@ -57,20 +57,20 @@ def name_children(positional: Iterable[Any], named: Mapping[str, Any]) -> dict[s
 
 
 def container(
-    kind: str,
+    made_by: MadeBy,
     op: ops.Op,
     children: Mapping[str, Layer],
     wire: Wiring,
-    settings: Mapping[str, Any] = MappingProxyType({}),
     *,
     init_children: InitChildren | None = None,
     arguments: Callable[[Mapping[str, Layer]], list[str]] | None = None,
 ) -> Layer:
     """A layer that routes its input through `children` with `wire`.
 
-    `wire` must depend on nothing but the type of `op` and `settings`, which make the fingerprint.
+    `wire` must depend on nothing but the type of `op` and the settings, which make the fingerprint.
     Without `init_children`, it must call each child once, and take shapes in place of arrays.
     """
+    settings = made_by.settings
 
     def init(key: Array, x: PyTree) -> tuple[Params, State]:
         trees = (init_children or _init_in_turn)(children, wire, key, x)
@@ -87,14 +87,14 @@ def container(
 
     def rebuild(others: Mapping[str, Layer]) -> Layer:
         return container(
-            kind, op, others, wire, settings, init_children=init_children, arguments=arguments
+            made_by, op, others, wire, init_children=init_children, arguments=arguments
         )
 
     inner = {name: child.fingerprint for name, child in children.items()}
     return Layer(
         init,
         apply,
-        kind,
+        made_by.function.__name__,
         settings,
         children,
         rebuild,
@@ -102,6 +102,7 @@ def container(
         fuses=True,
         fingerprint=fingerprint(type(op), tuple(settings.items()), inner=inner),
         arguments=lambda: arguments(children) if arguments else _arguments(children, settings),
+        made_by=made_by,
     )
 
 

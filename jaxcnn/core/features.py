@@ -9,6 +9,7 @@ from jaxcnn.core.combinators import parallel
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.fingerprint import fingerprint
 from jaxcnn.core.layer import Layer, Params, State, amend, as_layer
+from jaxcnn.core.made_by import MadeBy
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.paths import join, layer_at
 from jaxcnn.core.shapes import PyTree
@@ -56,6 +57,7 @@ def features(model: Layer, paths: str | Iterable[str]) -> Layer:
         settings={"paths": wanted},
         fingerprint=fingerprint(features, wanted, inner={"wrapped": inner.fingerprint}),
         arguments=lambda: [repr(inner), repr(list(wanted))],
+        made_by=MadeBy(features, {"model": inner, "paths": wanted}),
     )
 
 

@@ -13,6 +13,7 @@ from jax import Array
 from jaxcnn.core.contract import checked_apply, checked_init, require_only, require_signature
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.fingerprint import fingerprint
+from jaxcnn.core.made_by import MadeBy, same_but_for_children
 from jaxcnn.core.mode import Mode, eval_mode
 from jaxcnn.core.ops import Op
 from jaxcnn.core.paths import layer_at, walk
@@ -75,6 +76,8 @@ class Layer:
     fingerprint: str | None = None
     #: Gives the arguments of the call that would build this layer, as text.
     arguments: Callable[[], list[str]] | None = None
+    #: That call itself, for a model file. `None` for a layer that was put together by hand.
+    made_by: MadeBy | None = None
     #: `dataclasses.replace` passes this on, which is how a copy knows its original.
     _origin: "_Origin | None" = None
 
@@ -114,6 +117,12 @@ class Layer:
         """This layer without its wrappers."""
         return self.wrapped.core if self.wrapped else self
 
+    @property
+    def unchecked_apply(self) -> Apply:
+        """The function that this layer was given as its `apply`."""
+        assert self._origin is not None
+        return self._origin.apply
+
 
 class _Origin(NamedTuple):
     """A layer, and the functions that it was given, before it put its checks around them."""
@@ -139,6 +148,7 @@ _CLAIMS = (
     "without_weights",
     "fuses",
     "fingerprint",
+    "made_by",
 )
 
 
@@ -147,7 +157,7 @@ def _outdated_fields(copy: Layer, original: Layer) -> list[str]:
     inherited = [name for name in _CLAIMS if getattr(copy, name) is getattr(original, name)]
     if copy.init is not original.init or copy.apply is not original.apply:
         return inherited
-    return [] if len(inherited) == len(_CLAIMS) else ["fingerprint"]
+    return [] if len(inherited) == len(_CLAIMS) else ["fingerprint", "made_by"]
 
 
 def amend(layer: Layer, **changes: Any) -> Layer:
@@ -161,7 +171,15 @@ def amend(layer: Layer, **changes: Any) -> Layer:
 def factory(build: Callable[P, Layer]) -> Callable[P, Layer]:
     """Make a function's layers carry its name as their kind, and its arguments as settings.
 
-    The layer must depend on nothing but those arguments, since they make its fingerprint.
+    The layer must depend on nothing but those arguments. A model file stores them and the name, so
+    code of your own can be saved if such a function made it. Give it to `load_model` in `layers`.
+
+    Example:
+        >>> @jc.factory
+        ... def swish(beta=1.0):
+        ...     return jc.elementwise(lambda x: x * jax.nn.sigmoid(beta * x))
+        >>> jc.serial(swish(2.0)).children["swish_0"]
+        swish(beta=2.0)
     """
     signature = inspect.signature(build)
 
@@ -177,17 +195,47 @@ def factory(build: Callable[P, Layer]) -> Callable[P, Layer]:
             error.layer = error.layer or build.__name__
             raise
         bound.apply_defaults()
+        built = as_layer(built)
         inner = {name: v.fingerprint for name, v in bound.arguments.items() if isinstance(v, Layer)}
         others = [value for name, value in bound.arguments.items() if name not in inner]
-        return amend(
+        return _credited(
             built,
-            kind=build.__name__,
-            settings=bound.arguments,
-            arguments=functools.partial(format_arguments, signature, bound.arguments),
-            fingerprint=fingerprint(recorded, *others, inner=inner),
+            MadeBy(recorded, bound.arguments, result=built),
+            functools.partial(format_arguments, signature, bound.arguments),
+            fingerprint(recorded, *others, inner=inner),
         )
 
     return recorded
+
+
+def _credited(
+    layer: Layer, made_by: MadeBy, arguments: Callable[[], list[str]], digest: str | None = None
+) -> Layer:
+    """`layer` as the work of a factory. It stays so when the layers inside it are replaced."""
+    result, rebuild, rewrap = made_by.result, layer.rebuild, layer.rewrap
+    assert result is not None
+
+    def again(other: Layer) -> Layer:
+        return (
+            _credited(other, made_by, arguments) if same_but_for_children(other, result) else other
+        )
+
+    def with_replaced_children() -> list[str]:
+        before = {name: repr(child) for name, child in result.children.items()}
+        after = {name: repr(child) for name, child in layer.children.items()}
+        return arguments() + [f"{n}={text}" for n, text in after.items() if text != before[n]]
+
+    return amend(
+        layer,
+        kind=made_by.function.__name__,
+        settings=made_by.settings,
+        arguments=arguments if layer is result else with_replaced_children,
+        fingerprint=digest,
+        made_by=made_by,
+        rebuild=rebuild and (lambda children: again(rebuild(children))),
+        rewrap=rewrap and (lambda inner: again(rewrap(inner))),
+        without_weights=layer.without_weights and again(layer.without_weights),
+    )
 
 
 @factory

@@ -16,12 +16,10 @@ from jaxcnn.core.contract import require_signature
 from jaxcnn.core.deferred import finish
 from jaxcnn.core.errors import LayerError, inside
 from jaxcnn.core.layer import Layer, Params, State, afresh, is_pair, output_shape
+from jaxcnn.core.made_by import Keywords, MadeBy
 from jaxcnn.core.mode import Mode, fold
 from jaxcnn.core.printing import format_call, format_value
 from jaxcnn.core.shapes import PyTree, abstract
-
-#: For each keyword of `module`, the name of its child, or the names of its list of children.
-Attributes = Mapping[str, str | list[str]]
 
 
 def module(
@@ -60,11 +58,10 @@ def module(
         return [format_value(forward), *(f"{k}={text(names)}" for k, names in attributes.items())]
 
     return container(
-        "module",
+        MadeBy(module, {"forward": forward}, attributes),
         ops.Module(forward),
         name_children((), named),
         wire,
-        {"forward": forward},
         init_children=_init_by_tracing,
         arguments=arguments,
     )
@@ -73,7 +70,7 @@ def module(
 class Children:
     """The `m` of a forward function: a function for each child, and the mode."""
 
-    def __init__(self, attributes: Attributes, call: Call, mode: Mode) -> None:
+    def __init__(self, attributes: Keywords, call: Call, mode: Mode) -> None:
         self.mode = mode
         for keyword, names in attributes.items():
             if isinstance(names, str):
@@ -97,7 +94,7 @@ def _runner(call: Call, name: str) -> Callable[..., PyTree]:
     return run
 
 
-def _name(children: Mapping[str, Any]) -> tuple[Attributes, dict[str, Any]]:
+def _name(children: Mapping[str, Any]) -> tuple[Keywords, dict[str, Any]]:
     """The names that each keyword stands for, and the children by name."""
     attributes: dict[str, str | list[str]] = {}
     named: dict[str, Any] = {}

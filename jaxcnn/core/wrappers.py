@@ -9,6 +9,7 @@ from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.fingerprint import fingerprint
 from jaxcnn.core.layer import Apply, Init, Layer, Params, State, afresh, as_layer, init_shapes
+from jaxcnn.core.made_by import MadeBy
 from jaxcnn.core.matching import one_tree
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.paths import flatten_paths, layer_at, rewrite, unflatten_paths
@@ -114,4 +115,5 @@ def wrapper(
         op=op,
         fingerprint=fingerprint(wrap, inner={"wrapped": inner.fingerprint}),
         arguments=lambda: [repr(inner)],
+        made_by=MadeBy(wrap, {"layer": inner}),
     )

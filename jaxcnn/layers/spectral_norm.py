@@ -11,6 +11,7 @@ from jaxcnn.core.contract import WRONG_TREE
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.fingerprint import fingerprint
 from jaxcnn.core.layer import Layer, Params, State, as_layer
+from jaxcnn.core.made_by import MadeBy
 from jaxcnn.core.mode import Mode, fold
 from jaxcnn.core.paths import rewrite_leaves
 from jaxcnn.core.shapes import PyTree, describe
@@ -72,6 +73,7 @@ def _normalized(layer: Layer) -> Layer:
         fuses=layer.fuses,
         fingerprint=fingerprint(spectral_norm, inner={"layer": layer.fingerprint}),
         arguments=lambda: [repr(layer)],
+        made_by=MadeBy(spectral_norm, {"layer": layer}),
     )
 
 
