@@ -1,29 +1,25 @@
-"""Loading a PyTorch `state_dict` into the matching jaxcnn model. PyTorch itself is not needed."""
+"""Moving weights between a model and a PyTorch `state_dict`. PyTorch itself is not needed."""
 
+import contextlib
 import functools
 import math
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxcnn.core import ops
 from jaxcnn.core.layer import Layer, Params, State, as_layer
-from jaxcnn.core.matching import transfer
+from jaxcnn.core.matching import check_weights, one_tree, transfer
 from jaxcnn.core.paths import join, unflatten_paths, walk
 from jaxcnn.core.shapes import PyTree
+from jaxcnn.io.correspondence import from_module, to_module
 from jaxcnn.io.slots import Slot, find_slots
-from jaxcnn.io.state_dict import Tensors, keeps_its_order, running_order, split_modules
+from jaxcnn.io.state_dict import Tensors, as_numpy, keeps_its_order, keys_by_module, running_order
 
-_VECTORS = {
-    "bias": ("bias",),
-    "scale": ("weight", "gamma", "layer_scale"),
-    "slope": ("weight",),
-    "mean": ("running_mean",),
-    "var": ("running_var",),
-}
 #: The tensors of PyTorch's two spectral norms, and of its `MultiheadAttention`.
 _RENAMED = {
     "parametrizations.weight.original": "weight",
@@ -54,7 +50,73 @@ def from_torch(
         >>> params["dense_0"]["kernel"].ravel().tolist()
         [0.0, 0.0, 1.0, 0.0]
     """
-    model, found = as_layer(model), _as_layers(split_modules(state_dict))
+    model = as_layer(model)
+    leaves: Tensors = {}
+    for match in _match(model, x, state_dict, modules):
+        with _blaming(match):
+            converted = from_module(match.slot, match.tensors)
+        leaves |= {join(match.slot.path, name): value for name, value in converted.items()}
+    return transfer(model, jax.random.key(0), x, unflatten_paths(leaves), {})
+
+
+def to_torch(
+    model: Layer,
+    x: PyTree,
+    params: Params,
+    state: State,
+    like: Mapping[str, Any],
+    modules: Sequence[str] | None = None,
+) -> dict[str, np.ndarray]:
+    """The weights as NumPy arrays under the names of `like`, the state dict of the same network.
+
+    It is the inverse of `from_torch`, and matches layers to modules in the same way. What the model
+    has nothing for, such as `num_batches_tracked`, is copied from `like`. An RNN's or LSTM's bias
+    goes to `bias_ih`, and `bias_hh` is zero.
+
+    Example:
+        >>> model, like = jc.dense(2, use_bias=False), {"fc.weight": np.zeros((2, 1))}
+        >>> jc.models.to_torch(model, (1, 1), {"kernel": jnp.array([[3.0, 4.0]])}, {}, like)
+        {'fc.weight': array([[3.],
+               [4.]], dtype=float32)}
+    """
+    model = as_layer(model)
+    check_weights(model, params, state, x, "The weights do not fit the model")
+    leaves = one_tree(params, state)
+    filled: Tensors = {}
+    for match in _match(model, x, like, modules):
+        slot = match.slot
+        weights = {name: as_numpy(leaves[join(slot.path, name)]) for name in slot.shapes}
+        with _blaming(match):
+            tensors = to_module(slot, weights, match.tensors)
+        filled |= {match.keys[name]: tensor for name, tensor in tensors.items()}
+
+    # An order that `from_torch` could trust must stay so, and one that it could not must too.
+    keys = like if keeps_its_order(like) else sorted(like)
+    result = OrderedDict((k, filled[k] if k in filled else as_numpy(like[k])) for k in keys)
+    if isinstance(like, OrderedDict) and vars(like):
+        vars(result).update(vars(like))
+        return result
+    return dict(result)
+
+
+class _Match(NamedTuple):
+    """A layer with weights, and its module."""
+
+    slot: Slot
+    module: str
+    #: The module's tensors, and their keys in the state dict, by name.
+    tensors: Tensors
+    keys: dict[str, str]
+
+
+def _match(
+    model: Layer, x: PyTree, state_dict: Mapping[str, Any], modules: Sequence[str] | None
+) -> Iterator[_Match]:
+    keys = _as_layers(keys_by_module(state_dict))
+    found = {
+        module: {name: as_numpy(state_dict[key]) for name, key in names.items()}
+        for module, names in keys.items()
+    }
     slots = find_slots(model, x)
     if "inception3a.branch1.conv" in found:
         found = _torchvision_googlenet(model, found, len(slots))
@@ -64,7 +126,7 @@ def from_torch(
     @functools.cache
     def fits(module: str, index: int) -> bool:
         try:
-            return index < len(slots) and bool(_convert(slots[index], found[module]))
+            return index < len(slots) and bool(from_module(slots[index], found[module]))
         except ValueError:
             return False
 
@@ -76,36 +138,40 @@ def from_torch(
     if sorted(modules) != sorted(found):
         raise ValueError(f"modules must name each of {list(found)} once, but got {modules}.")
 
-    leaves: dict[str, Any] = {}
     for slot, module in zip(slots, modules, strict=False):
-        try:
-            converted = _convert(slot, found[module])
-            _require_no_sliding(slot, found[module])
-        except ValueError as error:
-            shapes = {name: tensor.shape for name, tensor in found[module].items()}
-            raise ValueError(
-                f"The module {module!r}, with {shapes}, does not fit "
-                f"{slot.layer} at {slot.path!r}: {error}"
-            ) from None
-        leaves |= {join(slot.path, name): value for name, value in converted.items()}
+        match = _Match(slot, module, found[module], keys[module])
+        with _blaming(match):
+            _require_no_sliding(slot, match.tensors)
+        yield match
     if spare_layers := paths[len(modules) :]:
         raise ValueError(f"The layers {spare_layers} have nothing to match them.")
     if spare_modules := modules[len(paths) :]:
         raise ValueError(f"The modules {spare_modules} have nothing to match them.")
-    return transfer(model, jax.random.key(0), x, unflatten_paths(leaves), {})
 
 
-def _as_layers(found: dict[str, Tensors]) -> dict[str, Tensors]:
+@contextlib.contextmanager
+def _blaming(match: _Match) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        shapes = {name: tensor.shape for name, tensor in match.tensors.items()}
+        raise ValueError(
+            f"The module {match.module!r}, with {shapes}, does not fit "
+            f"{match.slot.layer} at {match.slot.path!r}: {error}"
+        ) from None
+
+
+def _as_layers(found: dict[str, dict[str, str]]) -> dict[str, dict[str, str]]:
     """The modules, with one for each of our layers, and plain names for their tensors."""
-    layers: dict[str, Tensors] = {}
-    for module, tensors in found.items():
-        for name, tensor in tensors.items():
+    layers: dict[str, dict[str, str]] = {}
+    for module, keys in found.items():
+        for name, original in keys.items():
             key = f"{module}.{name}"
             for theirs, ours in _RENAMED.items():
                 if key.endswith(f".{theirs}"):
                     key = key.removesuffix(theirs) + ours
             owner, _, name = key.lstrip(".").rpartition(".")
-            layers.setdefault(owner, {})[name] = tensor
+            layers.setdefault(owner, {})[name] = original
     return layers
 
 
@@ -141,55 +207,6 @@ def _torchvision_googlenet(
     return main if len(main) == layers else found
 
 
-def _convert(slot: Slot, module: Tensors) -> Tensors:
-    """The layer's weights from the module's tensors, or a `ValueError` that says why not."""
-    tensors, order = dict(module), slot.features.order
-
-    def take(*names: str) -> np.ndarray:
-        for name in names:
-            if name in tensors:
-                return tensors.pop(name)
-        raise ValueError(f"it has no {names[0]}.")
-
-    converted = {}
-    if isinstance(slot.op, ops.Recurrent):
-        converted = {"kernel": take("weight_ih").T, "recurrent_kernel": take("weight_hh").T}
-        if "recurrent_bias" in slot.shapes:
-            converted |= {"bias": take("bias_ih"), "recurrent_bias": take("bias_hh")}
-        elif "bias" in slot.shapes:
-            converted["bias"] = take("bias_ih") + take("bias_hh")
-    elif "kernel" in slot.shapes:
-        weight = take("weight")
-        converted["kernel"], order = _kernel(slot, weight), None
-        if isinstance(slot.layer.op, ops.SpectralNorm):
-            converted["v"] = _input_vector(slot, weight, take("v"))
-    elif isinstance(slot.op, ops.Embedding):
-        converted["table"] = take("weight")
-    elif "slope" in slot.shapes and np.shape(tensors.get("weight", ())) == (1,):
-        converted["slope"] = np.full(slot.shapes["slope"], take("weight"))
-    for name in sorted(slot.shapes.keys() - converted.keys()):
-        vector = take(*_VECTORS.get(name, (name,)))
-        vector = vector.ravel() if vector.size == max(vector.shape, default=1) else vector
-        converted[name] = (
-            vector[order] if order is not None and vector.shape == order.shape else vector
-        )
-    if tensors:
-        raise ValueError(f"{list(tensors)} would be left over.")
-    for name, value in converted.items():
-        if value.shape != slot.shapes[name]:
-            raise ValueError(f"{name} must be {slot.shapes[name]}, but comes to {value.shape}.")
-    return converted
-
-
-def _input_vector(slot: Slot, weight: np.ndarray, vector: np.ndarray) -> np.ndarray:
-    """A spectral norm's `v`, which is laid out as one output's weights, in our kernel's order."""
-    outputs = 1 if isinstance(slot.op, ops.ConvTranspose) else 0
-    if getattr(slot.op, "groups", 1) != 1 and outputs == 1:
-        raise ValueError("with groups, PyTorch normalises another matrix.")
-    shape = [1 if axis == outputs else n for axis, n in enumerate(weight.shape)]
-    return _kernel(slot, np.broadcast_to(vector.reshape(shape), weight.shape))[..., 0].ravel()
-
-
 def _require_no_sliding(slot: Slot, module: Tensors) -> None:
     """A convolution stands in for a dense layer only while it covers its whole input."""
     is_window = math.prod(np.shape(module.get("weight", ()))[2:]) > 1
@@ -198,20 +215,3 @@ def _require_no_sliding(slot: Slot, module: Tensors) -> None:
             "its weight is a convolution's, which would slide over the maps that the model "
             "pools. For timm's VGG, build the model with sliding=True."
         )
-
-
-def _kernel(slot: Slot, weight: np.ndarray) -> np.ndarray:
-    op, order = slot.op, slot.features.order
-    if weight.ndim < 2:
-        raise ValueError("its weight is not a kernel.")
-    if isinstance(op, ops.Dense):
-        # A convolution that covers its whole input is a dense layer on the flattened map.
-        if math.prod(weight.shape[2:]) > 1 and order is None:
-            raise ValueError("its weight is a convolution's.")
-        kernel = weight.reshape(len(weight), -1).T
-        fits = order is not None and kernel.shape == slot.shapes["kernel"]
-        return kernel[order] if fits else kernel
-    if isinstance(op, ops.ConvTranspose):
-        grouped = weight.reshape(op.groups, -1, *weight.shape[1:]).swapaxes(1, 2)
-        weight = grouped.reshape(-1, *grouped.shape[2:])
-    return np.moveaxis(weight, (0, 1), (-1, -2))

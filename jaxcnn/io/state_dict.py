@@ -17,11 +17,11 @@ _NUMBERED = re.compile(r"(\D*)(\d+)([a-z]?|_reverse)")
 _SHORTCUTS = ("downsample", "shortcut")
 
 
-def split_modules(state_dict: Mapping[str, Any]) -> dict[str, Tensors]:
-    """Float32 tensors by module and name. Each layer of a recurrent stack is a module."""
+def keys_by_module(state_dict: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    """The keys of the weights, by module and name. Each layer of a recurrent stack is a module."""
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"Expected module.state_dict(), but got a {type(state_dict).__name__}.")
-    found: dict[str, Tensors] = {}
+    found: dict[str, dict[str, str]] = {}
     for key, tensor in state_dict.items():
         module, _, name = str(key).rpartition(".")
         if recurrent := re.fullmatch(r"(\w+_[ih]h)_(l\d+(?:_reverse)?)", name):
@@ -31,9 +31,17 @@ def split_modules(state_dict: Mapping[str, Any]) -> dict[str, Tensors]:
                 f"A state_dict holds tensors, but {key!r} is a {type(tensor).__name__}."
             )
         if name != "num_batches_tracked":
-            array = tensor.detach().cpu().float() if hasattr(tensor, "detach") else tensor
-            found.setdefault(module, {})[name] = np.asarray(array).astype(np.float32)
+            found.setdefault(module, {})[name] = key
     return found
+
+
+def as_numpy(tensor: Any) -> np.ndarray:
+    """A copy of one of PyTorch's tensors or of an array. Floats come as float32."""
+    if hasattr(tensor, "detach"):
+        tensor = tensor.detach().cpu()
+        tensor = tensor.float() if tensor.is_floating_point() else tensor
+    array = np.asarray(tensor)
+    return array.astype(array.dtype if array.dtype.kind in "iub" else np.float32)
 
 
 def keeps_its_order(state_dict: Mapping[str, Any]) -> bool:

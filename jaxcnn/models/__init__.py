@@ -3,7 +3,7 @@
 A classifier is `serial(body=..., head=...)` and takes floats, so put `rescale` before it for uint8.
 """
 
-from jaxcnn.io.pytorch import from_torch
+from jaxcnn.io.pytorch import from_torch, to_torch
 from jaxcnn.models.backbone import feature_paths
 from jaxcnn.models.convnext import convnext, convnext_atto, convnext_tiny
 from jaxcnn.models.densenet import densenet, densenet121, densenet161, densenet169, densenet201
@@ -75,6 +75,7 @@ __all__ = [
     "resnet152",
     "resnext50",
     "resnext101",
+    "to_torch",
     "unet",
     "vgg",
     "vgg11",
