@@ -11,7 +11,7 @@ from jaxcnn.core import ops
 from jaxcnn.core.combinators import parallel, residual, serial
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.features import features
-from jaxcnn.core.layer import Layer, layer
+from jaxcnn.core.layer import Layer, factory, layer
 from jaxcnn.core.matching import transfer, with_weights
 from jaxcnn.core.mode import Mode, eval_mode, train_mode
 from jaxcnn.core.module import module
@@ -19,7 +19,7 @@ from jaxcnn.core.stateless import stateless
 from jaxcnn.core.wrappers import frozen, remat, replace, shared
 from jaxcnn.inference import evaluate, predict
 from jaxcnn.io.export import export
-from jaxcnn.io.weights import load, save
+from jaxcnn.io.weights import load
 from jaxcnn.layers.activations import (
     elementwise,
     elu,
@@ -66,6 +66,7 @@ from jaxcnn.layers.shaping import flatten, identity, pad, reshape, select, upsam
 from jaxcnn.layers.spectral_norm import spectral_norm
 from jaxcnn.layers.structured import btt_dense, low_rank_dense, monarch_dense, scale_by_structure
 from jaxcnn.layers.trivial_augment import trivial_augment
+from jaxcnn.saving.model_file import SavedModel, load_model, save
 from jaxcnn.sweeps.results import Sweep
 from jaxcnn.sweeps.space import choice, grid, log_uniform, random_search, uniform
 from jaxcnn.sweeps.sweep import sweep
@@ -82,6 +83,7 @@ __all__ = [
     "LayerError",
     "Mode",
     "Run",
+    "SavedModel",
     "Sweep",
     "TrainState",
     "activations",
@@ -109,6 +111,7 @@ __all__ = [
     "eval_mode",
     "evaluate",
     "export",
+    "factory",
     "features",
     "fit",
     "flatten",
@@ -129,6 +132,7 @@ __all__ = [
     "layer_scale",
     "leaky_relu",
     "load",
+    "load_model",
     "log_softmax",
     "log_uniform",
     "losses",

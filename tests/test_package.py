@@ -20,6 +20,7 @@ MAY_IMPORT = {
     "sweeps": {"tables", "core", "io", "training"},
     "analysis": {"extras", "tables", "core", "kernels", "layers", "training", "sweeps"},
     "models": {"extras", "core", "layers", "io", "data"},
+    "saving": {"core", "layers", "io", "data", "models"},
 }
 
 

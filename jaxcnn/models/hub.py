@@ -6,7 +6,6 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,15 +20,13 @@ from jaxcnn.core.layer import Layer, Params, State, output_shape
 from jaxcnn.core.matching import with_weights
 from jaxcnn.core.paths import flatten_paths, join, unflatten_paths, walk
 from jaxcnn.core.settings import require_int
-from jaxcnn.data.viewing import as_shown
 from jaxcnn.io.paths import local_path
 from jaxcnn.io.pytorch import from_torch
 from jaxcnn.layers.dense import dense
 from jaxcnn.layers.scaling import normalize, rescale
 from jaxcnn.layers.shaping import identity
+from jaxcnn.models.preprocessing import ResizeAndCrop
 from jaxcnn.models.timm_config import ARCHITECTURES, Config, read_config
-
-_PICTURE_MODES = {1: "L", 3: "RGB"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,27 +48,11 @@ class Pretrained:
     #: A name for each of the head's outputs, if they are known.
     classes: list[str] | None = None
 
-    def preprocess(self, image: Any) -> np.ndarray:
-        """A Pillow image, resized and centre-cropped as the model's config says: uint8."""
-        pillow = extras.require("PIL.Image", "data")
-        if not isinstance(image, pillow.Image):
-            raise TypeError(
-                f"Expected a Pillow image, but got a {type(image).__name__}. See Image.fromarray."
-            )
-        if self.channels not in _PICTURE_MODES:
-            raise ValueError(
-                f"Pictures are grey or RGB, but the model takes {self.channels} channels. Give it "
-                f"arrays of your own, with values from 0 to 255."
-            )
-        image = as_shown(image, _PICTURE_MODES[self.channels])
-        shorter = int(self.size / self.crop_share)
-        if self.crop_mode == "squash":
-            sides = [shorter, shorter]
-        else:
-            sides = [int(shorter * side / min(image.size)) for side in image.size]
-        resized = image.resize(sides, pillow.Resampling[self.interpolation.upper()])
-        left, top = (round((side - self.size) / 2) for side in sides)
-        return np.atleast_3d(np.array(resized.crop((left, top, left + self.size, top + self.size))))
+    @property
+    def preprocess(self) -> ResizeAndCrop:
+        """The function from a Pillow image to uint8 pixels, resized and cropped as in training."""
+        crop = self.size, self.crop_share, self.interpolation, self.crop_mode
+        return ResizeAndCrop(*crop, self.channels)
 
     def __repr__(self) -> str:
         return f"Pretrained(size={self.size}, head={self.model.children['head']})"

@@ -28,14 +28,14 @@ def feature_pyramid(
     trunk, levels = backbone(encoder, feature_paths(encoder)[-4:] if paths is None else paths)
     count = len(levels.children)
     pyramid = module(
-        _top_down,
+        top_down,
         lateral=[conv(width, 1, kernel_init=lecun_uniform)] * count,
         smooth=[conv(width, 3, kernel_init=lecun_uniform)] * count,
     )
     return serial(encoder=trunk, levels=levels, pyramid=pyramid)
 
 
-def _top_down(m: Children, maps: Sequence[Array]) -> tuple[Array, ...]:
+def top_down(m: Children, maps: Sequence[Array]) -> tuple[Array, ...]:
     require_fine_to_coarse(maps)
     sums = [lateral(one) for lateral, one in zip(m.lateral, maps, strict=True)]
     for level in reversed(range(len(sums) - 1)):

@@ -18,6 +18,7 @@ from jaxcnn.models.efficientnet import (
     efficientnet_b4,
 )
 from jaxcnn.models.mobilenet import mobilenet_v2, mobilenet_v3_large, mobilenet_v3_small
+from jaxcnn.models.preprocessing import CROP_MODES, INTERPOLATIONS
 from jaxcnn.models.regnet import X_DESIGNS, Y_DESIGNS, regnet_x, regnet_y
 from jaxcnn.models.resnet import (
     resnet18,
@@ -74,8 +75,6 @@ ARCHITECTURES: dict[str, Callable[..., Layer]] = {
     **{f"regnety_{round(10 * size):03}": partial(regnet_y, gflops=size) for size in Y_DESIGNS},
 }
 
-_CROP_MODES = ("center", "squash")
-_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
 #: These `model_args` act only in training.
 _REGULARISERS = ("drop_rate", "drop_path_rate", "drop_block_rate")
 
@@ -154,9 +153,9 @@ def _unsupported(given: Mapping[str, Any], config: Config) -> list[str]:
     _, height, width = given["pretrained_cfg"]["input_size"]
     if height != width:
         found.append(f"a crop of {height}×{width}")
-    if config.crop_mode not in _CROP_MODES:
+    if config.crop_mode not in CROP_MODES:
         found.append(f"the crop_mode {config.crop_mode!r}")
-    if config.interpolation not in _INTERPOLATIONS:
+    if config.interpolation not in INTERPOLATIONS:
         found.append(f"the interpolation {config.interpolation!r}")
     if not {len(config.mean), len(config.std)} <= {1, config.channels}:
         found.append(f"the mean {config.mean} and std {config.std} for {config.channels} channels")

@@ -56,16 +56,16 @@ def encoder_unet(
 
     trunk, levels = backbone(encoder, feature_paths(encoder) if paths is None else paths)
     blocks = [block(width * 2**level) for level in reversed(range(len(levels.children)))]
-    decoder = module(_decode, up=blocks)
-    return module(_segment, encoder=trunk, levels=levels, decoder=decoder, head=conv(classes, 1))
+    decoder = module(decode_levels, up=blocks)
+    return module(segment, encoder=trunk, levels=levels, decoder=decoder, head=conv(classes, 1))
 
 
-def _segment(m: Children, image: Array) -> Array:
+def segment(m: Children, image: Array) -> Array:
     maps = m.levels(m.encoder(image))
     return m.head(m.decoder((image, maps)))
 
 
-def _decode(m: Children, inputs: tuple[Array, Sequence[Array]]) -> Array:
+def decode_levels(m: Children, inputs: tuple[Array, Sequence[Array]]) -> Array:
     image, maps = inputs
     require_fine_to_coarse(maps)
     *skips, y = maps

@@ -1,0 +1,1 @@
+"""Model files: an architecture as data, beside its weights."""
