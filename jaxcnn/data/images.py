@@ -64,8 +64,12 @@ class ImageReader:
     def shape(self) -> tuple[int, int, int]:
         return self.height, self.width, 1 if self.grey else 3
 
-    def __call__(self, path: PathLike) -> np.ndarray:
-        return self.with_frame(path)[0]
+    def __call__(self, picture: Any) -> np.ndarray:
+        """The pixels of the file at a path, or of a Pillow image."""
+        if not isinstance(picture, extras.require("PIL.Image", "data").Image):
+            return self.with_frame(picture)[0]
+        image = as_shown(picture, "L" if self.grey else "RGB", self.value_range)
+        return np.array(self.resize(image, "BILINEAR")).reshape(self.shape)
 
     def with_frame(self, path: PathLike) -> tuple[np.ndarray, Frame]:
         with open_picture(path, self.page) as opened:
@@ -108,6 +112,8 @@ def image_reader(
         raise ValueError(f"page must be an integer from 0, but got {page!r}.")
     require_range(value_range)
     height, width = map(int, sides)
+    if height * width > MOST_PIXELS:
+        raise ValueError(f"A size of {size!r} is past {MOST_PIXELS:,} pixels.")
     return ImageReader(height, width, grey, crop, value_range, page)
 
 
