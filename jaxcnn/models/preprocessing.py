@@ -9,9 +9,8 @@ import numpy as np
 
 from jaxcnn import extras
 from jaxcnn.core.settings import require_choice, require_int, require_number
-from jaxcnn.data.images import MOST_PIXELS
+from jaxcnn.data.images import MOST_PIXELS, open_picture
 from jaxcnn.data.viewing import as_shown
-from jaxcnn.io.paths import local_path
 
 CROP_MODES = ("center", "squash")
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
@@ -40,7 +39,7 @@ class ResizeAndCrop:
     def __call__(self, image: Any) -> np.ndarray:
         pillow = extras.require("PIL.Image", "data")
         if isinstance(image, str | os.PathLike):
-            with local_path(image).open("rb") as file, pillow.open(file) as opened:
+            with open_picture(image, page=None) as opened:
                 return self(opened)
         if not isinstance(image, pillow.Image):
             raise TypeError(

@@ -14,7 +14,7 @@ from jaxcnn.core.features import features
 from jaxcnn.core.layer import Layer, layer
 from jaxcnn.core.module import module
 from jaxcnn.core.wrappers import frozen, remat, shared
-from jaxcnn.data.images import read_image
+from jaxcnn.data.images import image_reader, read_image
 from jaxcnn.layers import (
     activations,
     attention,
@@ -116,9 +116,10 @@ INITIALIZERS: dict[str, Callable[..., Any]] = _from(
     "jax.nn.initializers.",
 )
 
-#: Dataclasses, which are stored by their fields.
-RECORDS: dict[str, type] = {
+#: What makes each dataclass that a setting may be, from its fields.
+RECORDS: dict[str, Callable[..., Any]] = {
     **_from(ops, "Pointwise Elementwise Global Augmentation Activation Softmax", "jaxcnn.ops."),
+    "jaxcnn.data.image_reader": image_reader,
     "jaxcnn.models.resize_and_crop": ResizeAndCrop,
 }
 

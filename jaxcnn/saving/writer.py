@@ -14,6 +14,7 @@ from jaxcnn.core.layer import Layer
 from jaxcnn.core.made_by import same_but_for_children
 from jaxcnn.core.mode import is_key
 from jaxcnn.core.printing import format_value
+from jaxcnn.data.images import ImageReader, image_reader
 from jaxcnn.saving import names
 from jaxcnn.saving.names import name_in
 
@@ -94,9 +95,8 @@ class Writer:
             return {"function": name}
         if type(value) is functools.partial and not value.args:
             return {"partial": self.value(value.func), "settings": by_name(value.keywords)}
-        if name := name_in(names.RECORDS, type(value)):
-            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-            return {"record": name, "settings": by_name(fields)}
+        if record := _as_record(value):
+            return {"record": record[0], "settings": by_name(record[1])}
         if initializer := _as_initializer(value):
             return {"initializer": initializer[0], "settings": by_name(initializer[1])}
         if callable(value):
@@ -171,6 +171,17 @@ def _dtype_name(value: Any) -> str | None:
     )
     name = np.dtype(value).name if is_scalar_type or isinstance(value, np.dtype) else None
     return name if name in names.DTYPES else None
+
+
+def _as_record(value: Any) -> tuple[str, dict[str, Any]] | None:
+    """For one of our dataclasses: the name of what makes it, and the arguments."""
+    name = name_in(names.RECORDS, image_reader if type(value) is ImageReader else type(value))
+    if name is None:
+        return None
+    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if type(value) is ImageReader:
+        fields["size"] = fields.pop("height"), fields.pop("width")
+    return name, fields
 
 
 def _as_initializer(value: Any) -> tuple[str, dict[str, Any]] | None:

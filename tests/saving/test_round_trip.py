@@ -181,6 +181,17 @@ def test_other_preprocessing(tmp_path, preprocess):
     assert repr(jc.load_model(tmp_path / "model").preprocess) == repr(preprocess)
 
 
+def test_a_folders_reader(tmp_path):
+    (tmp_path / "a").mkdir()
+    picture = Image.fromarray(np.uint8(60 * abs(normal(50, 70, 3))))
+    picture.save(tmp_path / "a/picture.png")
+    folder = jc.data.image_folder(tmp_path, (8, 12), grey=True, crop=False)
+    jc.save(tmp_path / "model", {}, {}, model=jc.relu(), preprocess=folder.read)
+    read = jc.load_model(tmp_path / "model").preprocess
+    for given in (picture, tmp_path / "a/picture.png"):
+        assert_same(read(given), np.asarray(folder.arrays()[0][0]))
+
+
 def test_the_committed_file_gives_what_it_gave():
     saved = jc.load_model(FIXTURE / "model.safetensors")
     expected = files.read(FIXTURE / "model_outputs.safetensors")[0]
