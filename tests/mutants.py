@@ -334,10 +334,22 @@ MUTANTS = [
         "training/test_checkpoint.py -k callbacks_stop",
     ),
     (
-        "training/losses.py",
+        "training/totals.py",
         "counts = (rows * of_class).sum(-1)",
         "counts = kept",
         "training/test_losses.py -k exact_over",
+    ),
+    (
+        "training/metrics.py",
+        "jnp.maximum(predicted, actual) * (classes != ignore)",
+        "kept",
+        "training/test_metrics.py -k counted",
+    ),
+    (
+        "training/metrics.py",
+        'positives, "right")',
+        'positives, "left")',
+        "training/test_metrics.py -k tie",
     ),
     (
         "training/objective.py",

@@ -17,8 +17,8 @@ from jaxcnn.core.mode import eval_mode
 from jaxcnn.core.settings import require_int
 from jaxcnn.core.shapes import PyTree, abstract
 from jaxcnn.tables import format_table
-from jaxcnn.training.losses import sample_mean
 from jaxcnn.training.step import trainer
+from jaxcnn.training.totals import sample_mean
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,7 @@ def _confusion(decisions: Decisions) -> np.ndarray:
     _, predicted, actual, kept, multilabel = decisions
     classes = kept.shape[1]
     if multilabel:
-        cells = 4 * np.arange(classes) + 2 * actual + predicted
+        cells: Any = 4 * np.arange(classes) + 2 * actual + predicted
         return np.bincount(cells[kept], minlength=4 * classes).reshape(classes, 2, 2)
     cells = classes * actual.argmax(1) + predicted.argmax(1)
     return np.bincount(cells[kept[:, 0]], minlength=classes**2).reshape(classes, classes)

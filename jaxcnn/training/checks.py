@@ -24,6 +24,7 @@ from jaxcnn.training.objective import (
     Objective,
     bare,
     ignored_label,
+    terms,
 )
 
 
@@ -73,6 +74,21 @@ def check_masks_move(model: Layer, targets: PyTree) -> None:
                 )
 
 
+def check_mixing_ignores(
+    objective: Objective, batch: Batch, augment: Callable[[Batch], Batch]
+) -> None:
+    """Refuse an augmentation that takes the loss's ignored label for a class."""
+    ignore, (x, y) = ignored_label(objective.loss), batch
+    if ignore is None or not isinstance(y, np.ndarray) or y.dtype.kind not in "iu":
+        return
+    labels = np.full(y.shape, ignore).astype(y.dtype)
+    if (labels == ignore).all() and np.isnan(augment((x, labels))[1]).any():
+        raise ValueError(
+            f"The loss ignores the label {ignore}, but the augmentation mixes it as if it were a "
+            f"class. Give mixup or cutmix ignore={ignore} too."
+        )
+
+
 def check_values(
     batches: Batches,
     objective: Objective,
@@ -80,7 +96,7 @@ def check_values(
     augment: Callable[[Batch], Batch] | None = None,
 ) -> None:
     """Refuse inputs that are not finite, and targets that a known loss cannot take."""
-    scores = [(bare(fn), ignored_label(fn)) for _, fn in objective.scores]
+    scores = [(bare(fn), ignored_label(fn)) for _, score in objective.scores for fn in terms(score)]
     known = [(fn, ignore) for fn, ignore in scores if any(fn is ours for ours in losses.TOTALS)]
     readers = {fn.reader for _, fn in objective.scores if isinstance(fn, ClassMetric)}
     size, augments = batches.batch_size, augment is not None

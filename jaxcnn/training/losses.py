@@ -5,23 +5,36 @@ None of them broadcasts. Where some targets are ignored or weighted, the values 
 their mean over the batch is the weighted mean.
 """
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
-import optax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxcnn.core.printing import format_value
 from jaxcnn.core.settings import require_number
-from jaxcnn.kernels.dtypes import as_float, widen
-from jaxcnn.training.labels import are_probabilities, as_pairs, as_probabilities
+from jaxcnn.training import totals
+from jaxcnn.training.totals import ClassWeights, Totals
 
-ClassWeights = ArrayLike | Sequence[ArrayLike]
+__all__ = [
+    "absolute_error",
+    "accuracy",
+    "binary_accuracy",
+    "binary_cross_entropy",
+    "binary_dice",
+    "binary_focal",
+    "combine",
+    "cross_entropy",
+    "dice",
+    "focal",
+    "squared_error",
+]
 
-_LEAST_DOUBT = 1e-12
+Score = Callable[..., Any]
 
 
 def cross_entropy(
@@ -50,12 +63,12 @@ def cross_entropy(
         >>> round(losses.mean().item(), 3)
         0.693
     """
-    return _cross_entropy(logits, targets, smoothing, weights, ignore).per_sample()
+    return totals.cross_entropy(logits, targets, smoothing, weights, ignore).per_sample()
 
 
 def accuracy(outputs: Array, targets: Array, ignore: int | None = None) -> Array:
     """1 where the largest output is the target's class, and else 0. NaN outputs are wrong."""
-    return _accuracy(outputs, targets, ignore).per_sample()
+    return totals.accuracy(outputs, targets, ignore).per_sample()
 
 
 def focal(
@@ -66,7 +79,7 @@ def focal(
     ignore: int | None = None,
 ) -> Array:
     """`cross_entropy` with each class's term times `(1 - p) ** gamma`, so easy samples fade."""
-    return _focal(logits, targets, gamma, weights, ignore).per_sample()
+    return totals.focal(logits, targets, gamma, weights, ignore).per_sample()
 
 
 def dice(
@@ -77,7 +90,7 @@ def dice(
     ignore: int | None = None,
 ) -> Array:
     """`optax.losses.dice_loss` on each image's kept pixels, as a weighted mean over classes."""
-    return _dice(logits, targets, smooth, weights, ignore).per_sample()
+    return totals.dice(logits, targets, smooth, weights, ignore).per_sample()
 
 
 def binary_cross_entropy(
@@ -91,12 +104,12 @@ def binary_cross_entropy(
     `positive_weight` is PyTorch's `pos_weight`: a factor for the positive targets' term, or one for
     each label. Targets equal to `ignore` count for nothing.
     """
-    return _binary_cross_entropy(logits, targets, positive_weight, ignore).per_sample()
+    return totals.binary_cross_entropy(logits, targets, positive_weight, ignore).per_sample()
 
 
 def binary_accuracy(logits: Array, targets: Array, ignore: int | None = None) -> Array:
     """The share of logits whose sign agrees with the target."""
-    return _binary_accuracy(logits, targets, ignore).per_sample()
+    return totals.binary_accuracy(logits, targets, ignore).per_sample()
 
 
 def binary_focal(
@@ -107,7 +120,7 @@ def binary_focal(
     ignore: int | None = None,
 ) -> Array:
     """`optax.sigmoid_focal_loss`. Positives are weighted by `alpha`, negatives by `1 - alpha`."""
-    return _binary_focal(logits, targets, gamma, alpha, ignore).per_sample()
+    return totals.binary_focal(logits, targets, gamma, alpha, ignore).per_sample()
 
 
 def binary_dice(
@@ -118,216 +131,100 @@ def binary_dice(
     ignore: int | None = None,
 ) -> Array:
     """`dice` with a sigmoid on each channel: for one mask, or for several that may overlap."""
-    return _binary_dice(logits, targets, smooth, weights, ignore).per_sample()
+    return totals.binary_dice(logits, targets, smooth, weights, ignore).per_sample()
 
 
 def squared_error(outputs: Array, targets: Array) -> Array:
     """The mean squared difference."""
-    return _squared_error(outputs, targets).per_sample()
+    return totals.squared_error(outputs, targets).per_sample()
 
 
 def absolute_error(outputs: Array, targets: Array) -> Array:
     """The mean absolute difference."""
-    return _absolute_error(outputs, targets).per_sample()
+    return totals.absolute_error(outputs, targets).per_sample()
 
 
-class Totals(NamedTuple):
-    """A score for each sample. Over any set of samples, it is `sum(value) / sum(weight)`."""
+def combine(*terms: Callable[..., Array], factors: Sequence[ArrayLike] | None = None) -> "Sum":
+    """The sum of several losses, each times its factor, and each normalised as it is alone.
 
-    value: Array
-    weight: Array
+    A label that one of them ignores is ignored by all, and by the metrics.
 
-    @classmethod
-    def of(cls, values: Array, kept: Array) -> "Totals":
-        """The totals of `values` where `kept`, which has the shape of their first axes."""
-        values = sample_mean(values, keep_axes=kept.ndim)
-        return cls(sample_mean(jnp.where(kept, values, 0)), sample_mean(kept))
-
-    def per_sample(self) -> Array:
-        """Values whose mean is the batch's score, or 0 if nothing in the batch counts."""
-        # The mean of equal weights may be rounded, and a perfect accuracy must be exactly 1.
-        are_equal = (self.weight == self.weight[:1]).all()
-        divisor = jnp.where(are_equal, self.weight, self.weight.mean())
-        return self.value / jnp.where(divisor == 0, 1, divisor)
-
-
-def _cross_entropy(
-    logits: Array,
-    targets: Array,
-    smoothing: ArrayLike = 0.0,
-    weights: ClassWeights | None = None,
-    ignore: int | None = None,
-    gamma: ArrayLike | None = None,
-) -> Totals:
-    require_number("smoothing", smoothing, 0, 1)
-    rows, kept = _kept_rows(logits, targets, ignore)
-    shares = jnp.where(kept[..., None], rows + smoothing * (1 / logits.shape[-1] - rows), 0)
-    counts = kept
-    if weights is not None:
-        of_class = jnp.broadcast_to(_checked_weights(weights, logits.shape[-1]), rows.shape)
-        shares = shares * of_class
-        if not are_probabilities(logits, targets):
-            counts = (rows * of_class).sum(-1)
-    surprise = -jax.nn.log_softmax(widen(logits))
-    if gamma is not None:
-        # Below a gamma of 1, the slope at a probability of exactly 1 would be infinite.
-        shares = shares * jnp.maximum(-jnp.expm1(-surprise), _LEAST_DOUBT) ** gamma
-    # A class that is masked with -inf, and has no share, must not turn the sum to NaN.
-    values = (shares * jnp.where(shares == 0, 0, surprise)).sum(-1)
-    return Totals(sample_mean(values), sample_mean(counts))
+    Example:
+        >>> both = jc.losses.combine(jc.losses.squared_error, jc.losses.absolute_error)
+        >>> both(jnp.zeros(1), jnp.full(1, 3.0)).tolist()
+        [12.0]
+    """
+    factors = [1.0] * len(terms) if factors is None else factors
+    if not (terms and all(map(callable, terms))) or len(factors) != len(terms):
+        raise TypeError(
+            f"combine takes losses, and a factor for each, but got {format_value(terms):.80} and "
+            f"{len(factors)} factors."
+        )
+    for factor in factors:
+        require_number("Each factor", factor)
+    ignore = ignored_label(Sum(terms, tuple(factors)))
+    return Sum(tuple(ignoring(term, ignore) for term in terms), tuple(factors))
 
 
-def _accuracy(outputs: Array, targets: Array, ignore: int | None = None) -> Totals:
-    rows, kept = _kept_rows(outputs, targets, ignore)
-    is_nan = jnp.isnan(outputs) | jnp.isnan(rows)
-    return Totals.of((outputs.argmax(-1) == rows.argmax(-1)) & ~is_nan.any(-1), kept)
+@dataclass(frozen=True, eq=False)
+class Sum:
+    """What `combine` gives."""
 
+    terms: tuple[Callable[..., Array], ...]
+    factors: tuple[Any, ...]
 
-def _focal(
-    logits: Array,
-    targets: Array,
-    gamma: ArrayLike = 2.0,
-    weights: ClassWeights | None = None,
-    ignore: int | None = None,
-) -> Totals:
-    require_number("gamma", gamma, 0)
-    return _cross_entropy(logits, targets, 0.0, weights, ignore, gamma)
-
-
-def _dice(
-    logits: Array,
-    targets: Array,
-    smooth: ArrayLike = 1.0,
-    weights: ClassWeights | None = None,
-    ignore: int | None = None,
-) -> Totals:
-    rows, kept = _kept_rows(logits, targets, ignore)
-    # optax takes no mask, so an ignored pixel gives all its probability to one more class.
-    real = jnp.where(kept[..., None], widen(as_float(logits)), -jnp.inf)
-    padded = jnp.concatenate([real, jnp.where(kept, -jnp.inf, 0)[..., None]], -1)
-    rows = jnp.concatenate([rows, ~kept[..., None]], -1, dtype=rows.dtype)
-    of_class = _dice_of_classes(padded, rows, logits.shape, smooth)[:, :-1]
-    is_scored = np.arange(logits.shape[-1]) != ignore
-    return _mean_of_classes(of_class, kept[..., None] & is_scored[(None,) * kept.ndim], weights)
-
-
-def _binary_dice(
-    logits: Array,
-    targets: Array,
-    smooth: ArrayLike = 1.0,
-    weights: ClassWeights | None = None,
-    ignore: int | None = None,
-) -> Totals:
-    logits, targets, kept = as_pairs(logits, targets, ignore)
-    # optax applies a sigmoid where the last axis has one value.
-    masked = jnp.where(kept, logits, -jnp.inf)[..., None]
-    of_class = _dice_of_classes(masked, targets[..., None], logits.shape, smooth)[..., 0]
-    return _mean_of_classes(of_class, kept, weights)
-
-
-def _dice_of_classes(
-    logits: Array, targets: Array, shape: tuple[int, ...], smooth: ArrayLike
-) -> Array:
-    require_number("smooth", smooth, 0, above=True)
-    if len(shape) < 3:
-        raise ValueError(f"A Dice loss needs outputs for each pixel, but they are {shape}.")
-    pixels: Any = tuple(range(1, len(shape) - 1))
-    return optax.losses.dice_loss(logits, targets, smooth=smooth, reduction="none", axis=pixels)
-
-
-def _mean_of_classes(values: Array, kept: Array, weights: ClassWeights | None) -> Totals:
-    """Of `(N, classes)`, leaving out those of which no pixel is `kept`."""
-    shares = kept.any(range(1, kept.ndim - 1)).astype(values.dtype)
-    if weights is not None:
-        shares = shares * _checked_weights(weights, values.shape[-1])[None]
-    return Totals(sample_mean(values * shares), sample_mean(shares))
-
-
-def _binary_cross_entropy(
-    logits: Array,
-    targets: Array,
-    positive_weight: ClassWeights | None = None,
-    ignore: int | None = None,
-) -> Totals:
-    logits, targets, kept = as_pairs(logits, targets, ignore)
-    values = optax.sigmoid_binary_cross_entropy(logits, targets)
-    if positive_weight is not None:
-        factors: Any = positive_weight
-        if isinstance(factors, Sequence) or np.ndim(factors):
-            factors = _checked_weights(factors, logits.shape[-1] if logits.ndim > 1 else 1)
-        else:
-            require_number("positive_weight", factors, 0)
-        extra = jnp.broadcast_to(factors, logits.shape) - 1
-        values = values - extra * targets * jax.nn.log_sigmoid(logits)
-    return Totals.of(values, kept)
-
-
-def _binary_accuracy(logits: Array, targets: Array, ignore: int | None = None) -> Totals:
-    logits, targets, kept = as_pairs(logits, targets, ignore)
-    return Totals.of(jnp.where(targets > 0.5, logits > 0, logits <= 0), kept)
-
-
-def _binary_focal(
-    logits: Array,
-    targets: Array,
-    gamma: Any = 2.0,
-    alpha: Any = None,
-    ignore: int | None = None,
-) -> Totals:
-    require_number("gamma", gamma, 0)
-    if alpha is not None:
-        require_number("alpha", alpha, 0, 1)
-    logits, targets, kept = as_pairs(logits, targets, ignore)
-    return Totals.of(optax.sigmoid_focal_loss(logits, targets, alpha=alpha, gamma=gamma), kept)
-
-
-def _squared_error(outputs: Array, targets: Array) -> Totals:
-    outputs, targets, kept = as_pairs(outputs, targets)
-    return Totals.of(jnp.square(outputs - targets), kept)
-
-
-def _absolute_error(outputs: Array, targets: Array) -> Totals:
-    outputs, targets, kept = as_pairs(outputs, targets)
-    return Totals.of(jnp.abs(outputs - targets), kept)
+    def __call__(self, outputs: Array, targets: Array) -> Array:
+        values = [totals.sample_mean(term(outputs, targets)) for term in self.terms]
+        return sum(map(operator.mul, self.factors, values), jnp.zeros_like(values[0]))
 
 
 #: Each loss and metric, with the function of the same arguments that gives its `Totals`.
 TOTALS: dict[Callable[..., Array], Callable[..., Totals]] = {
-    cross_entropy: _cross_entropy,
-    accuracy: _accuracy,
-    focal: _focal,
-    dice: _dice,
-    binary_cross_entropy: _binary_cross_entropy,
-    binary_accuracy: _binary_accuracy,
-    binary_focal: _binary_focal,
-    binary_dice: _binary_dice,
-    squared_error: _squared_error,
-    absolute_error: _absolute_error,
+    cross_entropy: totals.cross_entropy,
+    accuracy: totals.accuracy,
+    focal: totals.focal,
+    dice: totals.dice,
+    binary_cross_entropy: totals.binary_cross_entropy,
+    binary_accuracy: totals.binary_accuracy,
+    binary_focal: totals.binary_focal,
+    binary_dice: totals.binary_dice,
+    squared_error: totals.squared_error,
+    absolute_error: totals.absolute_error,
 }
 #: Those whose targets are one class of several, and those whose are a yes or no for each output.
 OF_CLASSES = (cross_entropy, focal, dice, accuracy)
 OF_LABELS = (binary_cross_entropy, binary_focal, binary_dice, binary_accuracy)
 
 
-def _kept_rows(outputs: Array, targets: Array, ignore: int | None) -> tuple[Array, Array]:
-    """Rows of probabilities, and which of them are not ignored."""
-    rows = as_probabilities(outputs, targets, ignore)
-    return rows, (rows != 0).any(-1)
+def bare(fn: Score) -> Score:
+    """`fn` without the settings that `functools.partial` gave it. A sum goes by its first term."""
+    fn = terms(fn)[0]
+    return fn.func if isinstance(fn, functools.partial) else fn
 
 
-def _checked_weights(weights: ClassWeights, classes: int) -> Array:
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(weights))
-    array: Any = jnp.asarray(weights, "float32") if traced else np.asarray(weights, "float32")
-    if array.shape != (classes,):
-        raise ValueError(
-            f"weights needs one number for each of the {classes} classes, but has shape "
-            f"{array.shape}."
-        )
-    if not traced and not (np.isfinite(array).all() and array.min() >= 0 and array.max() > 0):
-        raise ValueError(f"weights must be finite, not negative and not all 0, but are {array}.")
-    return jnp.asarray(array)
+def ignored_label(fn: Score) -> int | None:
+    """The label that one of our losses or metrics was told to skip."""
+    labels = (settings(term).get("ignore") for term in terms(fn) if is_built_in(term))
+    return next((label for label in labels if label is not None), None)
 
 
-def sample_mean(values: Array, keep_axes: int = 1) -> Array:
-    """The mean over all axes but the first, in at least float32."""
-    return widen(as_float(values)).mean(range(keep_axes, values.ndim))
+def terms(fn: Score) -> list[Score]:
+    """The functions that `fn` is a sum of, or else itself."""
+    return [part for term in fn.terms for part in terms(term)] if isinstance(fn, Sum) else [fn]
+
+
+def settings(fn: Score) -> dict[str, Any]:
+    return fn.keywords if isinstance(fn, functools.partial) else {}
+
+
+def is_built_in(fn: Score) -> bool:
+    is_ours = any(bare(fn) is ours for ours in TOTALS)
+    return is_ours and not isinstance(fn, Sum) and not getattr(fn, "args", ())
+
+
+def ignoring(fn: Score, ignore: int | None) -> Score:
+    """`fn`, told to skip that label if it is one of ours that has not been told otherwise."""
+    takes_labels = is_built_in(fn) and bare(fn) in OF_CLASSES + OF_LABELS
+    if takes_labels and ignore is not None and "ignore" not in settings(fn):
+        return functools.partial(fn, ignore=ignore)
+    return fn

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,10 +20,20 @@ from jaxcnn.training import losses
 from jaxcnn.training.accumulation import Metric
 from jaxcnn.training.ignored import find_ignored_pixels, replace_ignored_pixels
 from jaxcnn.training.labels import as_pairs, as_probabilities
+from jaxcnn.training.losses import (
+    Score,
+    Sum,
+    bare,
+    ignored_label,
+    ignoring,
+    is_built_in,
+    settings,
+    terms,
+)
 from jaxcnn.training.metrics import ClassMetric
+from jaxcnn.training.totals import Totals
 from jaxcnn.training.user_scores import first_length, users_statistics, users_totals
 
-Score = Callable[..., Any]
 Metrics = Mapping[str, Score | Metric] | Iterable[Score | Metric]
 
 #: optax's losses, with ours that give the same for labels in any form.
@@ -44,7 +54,6 @@ SIGMOID_LOSSES = (
     losses.binary_focal,
     losses.binary_dice,
     optax.sigmoid_binary_cross_entropy,
-    optax.sigmoid_focal_loss,
 )
 
 
@@ -83,19 +92,18 @@ class Objective:
     def directions(self) -> dict[str, bool]:
         """Whether more is better, for the scores that know."""
         accuracies = losses.accuracy, losses.binary_accuracy
-        ours = {name: bare(fn) in accuracies for name, fn in self.scores if _is_built_in(fn)}
+        ours = {name: bare(fn) in accuracies for name, fn in self.scores if is_built_in(fn)}
         return ours | {name: metric.maximize for name, metric in self.metrics.items()}
 
     @property
     def is_built_in(self) -> bool:
         """Whether all its functions are ours, whose `totals` depend on their own sample alone."""
-        return all(_is_built_in(fn) for _, fn in self.scores)
+        return all(is_built_in(fn) for _, fn in self.scores)
 
     @property
     def identity(self) -> tuple[Any, ...] | None:
         """A value that decides all that it computes, or `None` if only a trace could tell."""
-        settings = [_settings(fn) for _, fn in self.scores]
-        leaves, structure = jax.tree.flatten(settings)
+        leaves, structure = jax.tree.flatten([settings(fn) for _, fn in self.scores])
         if not self.is_built_in or any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return None
         values = [(type(leaf), np.asarray(leaf)) for leaf in leaves]
@@ -111,12 +119,15 @@ class Objective:
         """
         totals = self._totals(outputs, targets, before_augment)
         return {
-            name: total if name in self.metrics else total.per_sample()
+            name: total if name in self.metrics else sum(term.per_sample() for term in total)
             for name, total in totals.items()
         }
 
     def totals(self, outputs: PyTree, targets: PyTree) -> dict[str, PyTree]:
-        """Each score in a form that adds up over batches. Outputs past the targets are padding."""
+        """What adds up over batches: a `Metric`'s statistics, or the `Totals` of a score's terms.
+
+        Outputs past the targets are padding.
+        """
         padded, count = first_length(outputs, targets), first_length(targets, outputs)
         if padded > count:
             outputs = jax.tree.map(lambda y: y[:count] if y.shape[:1] == (padded,) else y, outputs)
@@ -127,16 +138,26 @@ class Objective:
     ) -> dict[str, PyTree]:
         outputs = jax.tree.map(lambda y: widen(y) if y.dtype.kind in "fV" else y, outputs)
         unmarked = functools.cache(lambda: self._unmarked(outputs, targets, before_augment))
+
+        def of_terms(name: str, fn: Score) -> list[Totals]:
+            if isinstance(fn, Sum):
+                return [
+                    Totals(factor * value, weight)
+                    for term, factor in zip(fn.terms, fn.factors, strict=True)
+                    for value, weight in of_terms(name, term)
+                ]
+            if is_built_in(fn):
+                return [losses.TOTALS[bare(fn)](outputs, targets, **settings(fn))]
+            return [users_totals(name, fn, *unmarked())]
+
         totals: dict[str, PyTree] = {}
         for name, fn in self.scores:
-            if _is_built_in(fn):
-                totals[name] = losses.TOTALS[bare(fn)](outputs, targets, **_settings(fn))
-            elif isinstance(fn, ClassMetric):
+            if isinstance(fn, ClassMetric):
                 totals[name] = fn.statistics(jax.lax.stop_gradient(outputs), targets)
             elif isinstance(fn, Metric):
                 totals[name] = users_statistics(name, fn, *jax.lax.stop_gradient(unmarked()))
             else:
-                totals[name] = users_totals(name, fn, *unmarked())
+                totals[name] = of_terms(name, fn)
         return totals
 
     def _unmarked(
@@ -159,24 +180,6 @@ class Objective:
         return outputs, targets, kept
 
 
-def bare(fn: Score) -> Score:
-    """`fn` without the settings that `functools.partial` gave it."""
-    return fn.func if isinstance(fn, functools.partial) else fn
-
-
-def ignored_label(fn: Score) -> int | None:
-    """The label that one of our losses or metrics was told to skip."""
-    return _settings(fn).get("ignore") if _is_built_in(fn) else None
-
-
-def _settings(fn: Score) -> dict[str, Any]:
-    return fn.keywords if isinstance(fn, functools.partial) else {}
-
-
-def _is_built_in(fn: Score) -> bool:
-    return any(bare(fn) is ours for ours in losses.TOTALS) and not getattr(fn, "args", ())
-
-
 def _name_metrics(metrics: Any) -> list[tuple[str, Score]]:
     if isinstance(metrics, Mapping):
         return list(metrics.items())
@@ -189,8 +192,9 @@ def _name_metrics(metrics: Any) -> list[tuple[str, Score]]:
 
 
 def _check_scores(loss: Score, metrics: list[tuple[str, Score]]) -> None:
-    if isinstance(loss, Metric):
-        raise TypeError(f"{loss.name} has no gradient, so it is no loss. Put it in metrics.")
+    for term in terms(loss):
+        if isinstance(term, Metric):
+            raise TypeError(f"{term.name} has no gradient, so it is no loss. Put it in metrics.")
     for name, fn in [("loss", loss), *metrics]:
         if inspect.isfunction(fn) and fn.__module__ == ClassMetric.__module__:
             raise TypeError(f"Call it to make the metric: jc.metrics.{fn.__name__}(...).")
@@ -210,15 +214,13 @@ def _check_scores(loss: Score, metrics: list[tuple[str, Score]]) -> None:
 def _adapted(fn: Score, loss: Score) -> Score:
     """`fn`, made to take labels in any form and to skip the one that `loss` ignores."""
     ignore = ignored_label(loss)
+    if isinstance(fn, Sum):
+        return Sum(tuple(_adapted(term, loss) for term in fn.terms), fn.factors)
     if isinstance(fn, ClassMetric):
         is_known = bare(loss) in SIGMOID_LOSSES + SOFTMAX_LOSSES
         sigmoid = bare(loss) in SIGMOID_LOSSES if is_known else None
         return dataclasses.replace(fn, reader=fn.reader.for_loss(sigmoid, ignore))
-    fn = next((ours for theirs, ours in _OURS_FOR if fn is theirs), fn)
-    takes_labels = bare(fn) in losses.OF_CLASSES + losses.OF_LABELS
-    if takes_labels and ignore is not None and "ignore" not in _settings(fn):
-        return functools.partial(fn, ignore=ignore)
-    return fn
+    return ignoring(next((ours for theirs, ours in _OURS_FOR if fn is theirs), fn), ignore)
 
 
 def _restore_booleans(targets: PyTree, before_augment: PyTree) -> PyTree:

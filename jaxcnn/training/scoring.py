@@ -1,6 +1,7 @@
 """Running a compiled function over every sample: for outputs, and for scores."""
 
 from collections.abc import Callable, Container, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -72,19 +73,19 @@ def score_data(
         # Any other function may relate samples to each other, so it must not see the padding.
         return totals((batch[0], jax.tree.map(lambda y: y[:real], batch[1])))
 
-    sums = {name: np.float64(0) for name in objective.names if name not in objective.metrics}
-    weights, accumulators = dict(sums), Accumulators([own.metrics for own in objectives])
+    # For each term of each mean: the sum of its values, and that of their weights.
+    sums: dict[str, Any] = {name: 0 for name in objective.names if name not in objective.metrics}
+    accumulators = Accumulators([own.metrics for own in objectives])
     for scores, real in _results(batches, run):
         for name in sums:
-            sums[name] += scores[name].value[..., :real].sum(-1, np.float64)
-            weights[name] += scores[name].weight[..., :real].sum(-1, np.float64)
+            sums[name] += np.array(scores[name])[..., :real].sum(-1, np.float64)
         for trial, own in enumerate(unstack({name: scores[name] for name in objective.metrics})):
             accumulators.add(trial, own)
-    if all(np.all(weight == 0) for weight in weights.values()):
+    if not any(terms[:, 1].any() for terms in sums.values()):
         raise ValueError("Every target in the data is ignored, so there is nothing to score.")
     with np.errstate(invalid="ignore"):
-        means = {name: np.atleast_1d(sums[name] / weights[name]) for name in sums}
-    return means | accumulators.results(sound)
+        means = {name: (terms[:, 0] / terms[:, 1]).sum(0) for name, terms in sums.items()}
+    return jax.tree.map(np.atleast_1d, means) | accumulators.results(sound)
 
 
 def _results(batches: Batches, run: Callable[[Batch, int], PyTree]) -> Iterator[tuple[PyTree, int]]:

@@ -91,6 +91,8 @@ def _check(
     outputs = output_shape(model, shapes.params, shapes.state, x)
     augment = compiled.jit(functools.partial(trainer.augmented, jax.random.key(0)))
     checks.check_values(train, objective, outputs, trainer.augment and augment)
+    if trainer.augment is not None:
+        checks.check_mixing_ignores(objective, train.example, augment)
     check_pixel_range(model, train, trainer.augment and augment)
     if validation is not None:
         x_held, y_held = abstract(validation.example)

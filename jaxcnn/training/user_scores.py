@@ -11,7 +11,7 @@ from jax import Array
 from jaxcnn.core.shapes import PyTree, abstract, describe
 from jaxcnn.training.accumulation import Metric, spread_over_pixels
 from jaxcnn.training.broadcasts import refuse_broadcasts
-from jaxcnn.training.losses import Totals
+from jaxcnn.training.totals import Totals
 
 
 def users_totals(
