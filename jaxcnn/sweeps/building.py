@@ -1,5 +1,6 @@
 """From the entries of a space to trials, by the user's `build`."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
@@ -77,7 +78,7 @@ def _trial(defaults: Mapping[str, Any], built: dict[str, Any], config: Config) -
 
 
 class _DataSets:
-    """Keeps one of each pair of arrays that `build` gives, though it may make them anew each time.
+    """Keeps one of each data set that `build` gives, though it may make them anew each time.
 
     Trials with the same data can then share programs, and memory holds the data once.
     """
@@ -87,10 +88,14 @@ class _DataSets:
         self._by_address: dict[Hashable, Any] = {}
 
     def without_copies(self, built: dict[str, Any]) -> dict[str, Any]:
-        pairs = [name for name in ("data", "validation") if isinstance(built.get(name), tuple)]
-        return built | {name: self._first_like(built[name]) for name in pairs}
+        given = [name for name in ("data", "validation") if name in built]
+        return built | {name: self._first_like(built[name]) for name in given}
 
     def _first_like(self, data: Any) -> Any:
+        if hasattr(data, "describe_files"):  # A stream from `jc.data`, which its fields define.
+            return self._by_content.setdefault(_fields(data), data)
+        if not isinstance(data, tuple):
+            return data
         address = tuple(map(id, data))
         if address in self._by_address:
             return self._by_address[address]
@@ -100,3 +105,9 @@ class _DataSets:
         if first is data:  # It stays alive, so its addresses stay its own.
             self._by_address[address] = data
         return first
+
+
+def _fields(value: Any) -> Hashable:
+    if not dataclasses.is_dataclass(value):
+        return hashable(value)
+    return type(value), *(_fields(getattr(value, f.name)) for f in dataclasses.fields(value))

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from PIL import Image
 
 import jaxcnn as jc
 from jaxcnn.training import compiled
@@ -59,3 +60,25 @@ def test_unequal_folds_compile_once_and_equal_their_lone_fits(options):
     assert [(row["seeds"], row["folds"]) for row in found.over_seeds()] == [(2, 3)] * 2
     for trial in found.trials[1:6:2]:
         assert_equals_fit(trial, on_fold(trial.config["lr"], trial.config["fold"]), **options)
+
+
+def test_streams_that_build_makes_anew_share_their_programs(tmp_path):
+    for number, image in enumerate(np.random.default_rng(0).integers(256, size=(8, 4, 4))):
+        Image.fromarray(image.astype(np.uint8)).save(tmp_path / f"{number}.png")
+    images = jc.data.image_files(sorted(tmp_path.iterdir()), [0, 1] * 4, 4)
+
+    def build(lr, fold):
+        train, held_out = jc.data.folds(images, 2)[fold]
+        data = {"data": train.stream(2, balanced=True), "validation": held_out.stream(2)}
+        return {"model": linear_model(), "optimizer": optax.sgd(lr), **data}
+
+    def cross_validate(**space):
+        compiled.clear()
+        with counting_compiles() as compiles:
+            found = jc.sweep(build, jc.grid(**space), key=KEY, epochs=2)
+        return found, len(compiles)
+
+    _, for_few = cross_validate(lr=[0.1, 0.2], fold=[0])
+    found, for_more = cross_validate(lr=[0.1, 0.2, 0.3, 0.4], fold=[0, 1])
+    assert for_more <= for_few
+    assert_equals_fit(found.trials[-1], build(0.4, 1), batch_size=128)
