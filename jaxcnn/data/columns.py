@@ -40,7 +40,7 @@ def as_name(value: Any) -> str:
     """`value` as text, alike for `3` and `3.0`, and with or without spaces around it."""
     if is_row(value):
         return repr([as_name(entry) for entry in value])
-    if isinstance(value, float | np.floating) and value.is_integer():
+    if isinstance(value, float | np.floating) and float(value).is_integer():
         value = int(value)
     return composed(str(value)).strip()
 
