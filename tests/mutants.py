@@ -80,6 +80,9 @@ MUTANTS = [
         "return array[indices]",
         "data/test_splitting.py -k disk",
     ),
+    ("data/masks.py", '"NEAREST"', '"BICUBIC"', "data/test_masks.py -k keep_their_values"),
+    ("data/partition.py", "np.isin(groups, order", "np.isin(strata, order", "data/test_folds.py"),
+    ("data/stream.py", "seed=None, members=None", "members=None", "data/test_files.py -k balanced"),
     ("data/viewing.py", '5: "TRANSPOSE"', '5: "TRANSVERSE"', "data/test_images.py -k orientation"),
     (
         "io/files.py",
