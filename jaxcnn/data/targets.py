@@ -1,6 +1,7 @@
 """A column of targets as an array: class numbers, other numbers, or rows."""
 
 import collections
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from jaxcnn.data.columns import as_list, as_name, is_missing, is_number, is_row,
 from jaxcnn.data.strata import are_label_rows
 
 Classes = tuple[str, ...]
+
+_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
 
 
 def encode_targets(
@@ -103,6 +106,7 @@ def _sorted_names(values: list[Any]) -> Classes:
             f"{' beside ' + some(words) if words else ''}. Convert them, or pass classes=."
         )
     names = sorted(set(map(as_name, values)))
+    _refuse_numbers_as_text(names)
     spellings = collections.Counter(name.casefold() for name in names)
     if alike := [name for name in names if spellings[name.casefold()] > 1]:
         raise ValueError(
@@ -110,6 +114,16 @@ def _sorted_names(values: list[Any]) -> Classes:
             f"classes= if they are different classes."
         )
     return tuple(names)
+
+
+def _refuse_numbers_as_text(names: list[str]) -> None:
+    """One stray cell makes pandas read a whole column of measurements as text."""
+    words = [name for name in names if not _NUMBER.fullmatch(name)]
+    if 2 * len(words) < len(names) and not all(name.lstrip("-").isdigit() for name in names):
+        raise ValueError(
+            f"The targets are numbers written as text{', except ' + some(words) if words else ''}. "
+            f"Convert them, as with pd.to_numeric, or pass classes= if they are class names."
+        )
 
 
 def _as_float32(numbers: np.ndarray) -> np.ndarray:
