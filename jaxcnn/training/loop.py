@@ -135,7 +135,7 @@ def _record(trial: Trial, outcome: Finished | Diverged) -> None:
 
 
 def _extended(steps: StepLog, more: StepLog) -> StepLog:
-    """After resume="changed", a column may be new or gone."""
+    """`steps` and then `more`. A column that one lacks, after resume="changed", is NaN there."""
 
     def column(log: StepLog, name: str) -> list[Any]:
         return log.get(name) or [math.nan] * len(log.get("step", ()))
