@@ -1,4 +1,4 @@
-"""From a folder of pictures to a saved model, a confusion matrix and Grad-CAM pictures.
+"""From a folder of pictures to a confusion matrix, Grad-CAM pictures, a model file and ONNX.
 
 python examples/finetune.py TRAIN_FOLDER TEST_FOLDER    # a subfolder for each class
 python examples/finetune.py                             # 200 Fashion-MNIST images, as files
@@ -45,7 +45,7 @@ def main(
     params, state = jc.transfer(model, KEY, images, head_only.params, head_only.state)
     run = jc.fit(model, gently, train, params=params, state=state, **options)
 
-    jc.save(out / "finetuned.safetensors", run.params, run.state)
+    out.mkdir(parents=True, exist_ok=True)
     outputs = jc.predict(model, run.params, run.state, images)
     jc.plot.confusion_matrix(outputs, labels, classes).savefig(out / "confusion.png")
     jc.plot.mistakes(images, outputs, labels, classes, most=8).savefig(out / "mistakes.png")
@@ -66,6 +66,11 @@ def main(
         label: jc.evaluate(m, r.params, r.state, test)["accuracy"] for label, (m, r) in runs.items()
     }
     print("test accuracy:", ", ".join(f"{label} {value:.1%}" for label, value in found.items()))
+
+    # The first file is for jc.load_model, and the second for programs that have no JAX.
+    weights, path = (run.params, run.state), out / "finetuned.safetensors"
+    jc.save(path, *weights, model=model, classes=classes, preprocess=folder.read)
+    jc.export(out / "finetuned.onnx", model, *weights, images, classes=classes)
     return found
 
 
