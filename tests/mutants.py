@@ -85,6 +85,12 @@ MUTANTS = [
     ("data/stream.py", "seed=None, members=None", "members=None", "data/test_files.py -k balanced"),
     ("data/viewing.py", '5: "TRANSPOSE"', '5: "TRANSVERSE"', "data/test_images.py -k orientation"),
     (
+        "io/correspondence.py",
+        "second: first)",
+        "second: second)",
+        "models/test_to_torch.py -k biases",
+    ),
+    (
         "io/files.py",
         "[name, array.dtype.name, array.shape]",
         "[name]",
@@ -249,6 +255,18 @@ MUTANTS = [
         'if mode == "zeros" else',
         "if mode else",
         "layers/test_precision.py -k replicate",
+    ),
+    (
+        "saving/model_file.py",
+        "with_weights(model, params, state), params",
+        "model, params",
+        "saving/test_round_trip.py -k new_head",
+    ),
+    (
+        "saving/writer.py",
+        "self._replaced(layer, made_by.result)",
+        "{}",
+        "saving/test_own_code.py -k surgery",
     ),
     (
         "sweeps/ranking.py",
