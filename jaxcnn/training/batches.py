@@ -36,6 +36,8 @@ RESIDENT_BYTES = 2**30
 #: Other data is sent in blocks of about this size.
 BLOCK_BYTES = 2**24
 _MAX_STEPS_PER_BLOCK = 64
+#: A stream's first blocks hold fewer steps, so that training starts while it still loads.
+_STEPS_OF_FIRST_BLOCKS = 2, 8
 
 Batch = tuple[PyTree, PyTree]
 #: Raises if something is wrong with some samples. It is also told the number of the first.
@@ -178,10 +180,12 @@ class Stream:
         if (epoch or epoch_setters(self.source)) and not isinstance(self.source, Iterator):
             self._opened = None  # It was opened before it knew the epoch.
         batches = self._read(at_epoch(self.source, epoch))
+        limits = iter(_STEPS_OF_FIRST_BLOCKS)
         for _, alike in itertools.groupby(batches, _shapes_and_dtypes):
             for first in alike:
                 room = min(how_many_fit(count_bytes(first), BLOCK_BYTES), _MAX_STEPS_PER_BLOCK)
-                taken = [first, *itertools.islice(alike, room - 1)]  # noqa: B031
+                steps = min(room, next(limits, room))
+                taken = [first, *itertools.islice(alike, steps - 1)]  # noqa: B031
                 # Every block has the same shape, so that all share one program.
                 filled = taken + [first] * (room - len(taken))
                 pool = jax.tree.map(lambda *parts: np.concatenate(parts), *filled)

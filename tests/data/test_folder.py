@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import optax
 import pytest
@@ -5,6 +7,7 @@ from PIL import Image
 
 import jaxcnn as jc
 from jaxcnn.data import images
+from jaxcnn.training.batches import open_batches
 from tests.helpers import KEY, assert_same, linear_model
 
 GREY = np.kron(np.array([[0, 60], [130, 255]], np.uint8), np.ones((8, 16), np.uint8))
@@ -109,3 +112,20 @@ def test_predictions_follow_the_folder_and_no_batch_is_one_image(tmp_path):
     folder = shades(tmp_path, count=11)
     assert_same(jc.predict(jc.identity(), {}, {}, folder.stream(5)), folder.arrays()[0])
     assert [len(labels) for _, labels in folder.stream(5)] == [5, 6]
+
+
+def test_training_starts_after_two_batches_while_later_ones_are_decoded(tmp_path, monkeypatch):
+    folder, reached_the_end = shades(tmp_path), threading.Event()
+    decode = type(folder).decode
+
+    def watched(self, row, *place):
+        decode(self, row, *place)
+        if row == len(folder) - 1:
+            reached_the_end.set()
+
+    batches = open_batches(folder.stream(1, shuffle=False, workers=1), 1)
+    monkeypatch.setattr(type(folder), "decode", watched)
+    blocks = batches.blocks(0, [[0]])
+    assert next(blocks).steps == 2
+    assert reached_the_end.wait(60)
+    assert [block.steps for block in blocks] == [8, 2]
