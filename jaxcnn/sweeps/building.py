@@ -107,7 +107,7 @@ class _DataSets:
         return first
 
 
-def _fields(value: Any) -> Hashable:
+def _fields(value: Any) -> tuple[Any, ...]:
     if not dataclasses.is_dataclass(value):
         return hashable(value)
     return type(value), *(_fields(getattr(value, f.name)) for f in dataclasses.fields(value))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxcnn.core.printing import format_settings
@@ -107,7 +108,7 @@ def _entry(trial: dict[str, Any]) -> Entry:
     (generator, key_data), stopping = trial["key"], trial["stopping"]
     return Entry(
         config={name: _decode(value) for name, value in trial["config"].items()},
-        key=jax.random.wrap_key_data(np.array(key_data, np.uint32), impl=generator),
+        key=jax.random.wrap_key_data(jnp.array(key_data, "uint32"), impl=generator),
         files=[(Path(name).name, digest) for name, digest in trial["files"]],
         epochs=trial["epochs"],
         score_names=trial["scores"],
@@ -120,8 +121,8 @@ def _encode_configs(configs: list[Config]) -> list[dict[str, Any]]:
     """A value that is not plain data, such as a function, becomes a label that no other has."""
     encoded: list[dict[str, Any]] = [dict.fromkeys(config) for config in configs]
     for name in setting_names(configs):
-        having = [number for number, config in enumerate(configs) if name in config]
-        alike = partition(having, lambda number, name=name: hashable(configs[number][name]))
+        keys = {n: hashable(config[name]) for n, config in enumerate(configs) if name in config}
+        alike = partition(keys, keys.__getitem__)
         values = [configs[numbers[0]][name] for numbers in alike]
         taken = {value for value in values if isinstance(value, str)}
         for numbers, value, label in zip(alike, values, format_settings(values), strict=True):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from jaxcnn.io import files
 from jaxcnn.io.paths import PathLike, local_path
@@ -120,7 +120,7 @@ def _files_alone(folder: Path) -> _Folder:
 def _trials_of_files(read: list[TrialFile]) -> dict[Path, SavedTrial]:
     """Version 1 trained equal entries of the space twice. They become one trial."""
     names = list(dict.fromkeys(name for file in read for name in file.header.history)) or ["loss"]
-    trials = {}
+    trials: dict[Path, SavedTrial] = {}
     for first, *others in partition(read, lambda file: hashable(file.header.config)):
         for other in others:
             if str(other.header.history) != str(first.header.history):
@@ -129,7 +129,7 @@ def _trials_of_files(read: list[TrialFile]) -> dict[Path, SavedTrial]:
                     f"the same. Run the sweep once with resume=True, which tells them apart."
                 )
         with _damage_to(first.path):
-            data = np.array(ast.literal_eval(str(first.header.identity["key"])), np.uint32)
+            data = jnp.array(ast.literal_eval(str(first.header.identity["key"])), "uint32")
             key = jax.random.wrap_key_data(data, impl="threefry2x32" if len(data) == 2 else "rbg")
         run = first.run(key, first.header.config or {})
         trial = SavedTrial(run, list(run.history) or names)

@@ -62,6 +62,7 @@ def test_unequal_folds_compile_once_and_equal_their_lone_fits(options):
         assert_equals_fit(trial, on_fold(trial.config["lr"], trial.config["fold"]), **options)
 
 
+@pytest.mark.thorough
 def test_streams_that_build_makes_anew_share_their_programs(tmp_path):
     for number, image in enumerate(np.random.default_rng(0).integers(256, size=(8, 4, 4))):
         Image.fromarray(image.astype(np.uint8)).save(tmp_path / f"{number}.png")

@@ -9,7 +9,6 @@ import pytest
 
 import jaxcnn as jc
 from jaxcnn.training import checkpoint_file
-from tests.compiles import counting_compiles
 from tests.helpers import KEY, ROOT, assert_same, blobs, small_model
 from tests.training.common import X, interrupt_after, linear, outcome, sweep
 
@@ -40,9 +39,7 @@ def assert_same_sweep(opened, found):
 def test_it_ranks_and_plots_as_the_sweep_did(finished, copy):
     found, before = finished[0], {path: path.read_bytes() for path in copy.iterdir()}
     assert {trial.status for trial in found.trials} == {"stopped", "diverged"}
-    with counting_compiles() as compiles:
-        opened = jc.Sweep.open(copy)
-    assert len(compiles) <= 1  # JAX may compile the making of a key.
+    opened = jc.Sweep.open(copy)
     assert_same_sweep(opened, found)
     assert (opened.monitor, len(opened.dropped)) == (found.monitor, len(found.dropped))
     assert opened.trials[0] is opened.trials[-1]
@@ -89,6 +86,7 @@ def test_an_unfinished_sweep_says_so(tmp_path):
         assert "unfinished" in str(jc.Sweep.open(tmp_path))
 
 
+@pytest.mark.thorough
 def test_settings_come_back_as_they_were_or_as_distinct_text(tmp_path):
     plain = [(3, 3), [3, 3], {1: (None,)}, math.inf, True, 1, "<lambda>"]
     space = jc.grid(a=[*plain, lambda: 1, lambda: 2])

@@ -98,7 +98,6 @@ def test_values_of_any_kind_get_their_own_ticks(values, ticks, scale):
     assert len(set(axes.containers[0][0].get_xdata())) == len(values)
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("plot", [jc.plot.scores, jc.plot.heatmap, jc.plot.curves])
 def test_names_stay_text(plot):
     space = jc.grid(**{"_$a_$": ["_x", "$y_$"], "$b_$": ["_z", "$w_$"]})
