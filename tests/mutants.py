@@ -269,6 +269,24 @@ MUTANTS = [
         "saving/test_own_code.py -k surgery",
     ),
     (
+        "sweeps/folds.py",
+        "shaped_like(own, largest)",
+        "own",
+        "sweeps/test_folds.py -k unequal",
+    ),
+    (
+        "sweeps/space.py",
+        'REPEATS = ("seed", "fold")',
+        'REPEATS = ("seed",)',
+        "sweeps/test_folds.py -k easiest",
+    ),
+    (
+        "sweeps/saved_trial.py",
+        'header.best_epoch, "best"',
+        'header.best_epoch, ""',
+        "sweeps/test_open.py -k plots",
+    ),
+    (
         "sweeps/ranking.py",
         "return failures, stage, unfinished, means",
         "return stage, unfinished, means",
