@@ -18,6 +18,8 @@ from jaxcnn.kernels.compiler import (
     index,
     lanes,
     loop,
+    maximum,
+    minimum,
     round_up,
     routine,
     scratch,
@@ -34,6 +36,8 @@ MOST_ROWS = 10
 _MOST_VECTORS = 5
 # It takes this many independent sums to hide how long one multiply-add takes.
 _FEWEST_SUMS = 9
+# So many rows of a panel of `b` stay in the nearest cache, while the rows of `a` pass by.
+_MOST_DEPTH = 144
 
 
 class Rows(NamedTuple):
@@ -168,36 +172,45 @@ def _multiply(
     in_pairs: bool,
 ) -> None:
     columns = range(0, vectors * lanes(), lanes())
-    for panel in loop(panels * (vectors * lanes()), step=vectors * lanes()):
-        for first in loop(rows[1], step=height):
-            fetch_some(streams)
-            origin = a + panel if channelwise else a
-            starts = [origin + (rows[0] + first + m).read() for m in range(height)]
-            totals = [[Variable(vector(0)) for _ in columns] for _ in starts]
-            for i in loop(offsets[1]):
-                offset, b_row = (offsets[0] + i).read(), b.data + panel + i * b.pitch
-                factors = [(b_row + column).load() for column in columns]
-                for start, row in zip(starts, totals, strict=True):
-                    at = start + offset
-                    values = (
-                        [(at + c).load() for c in columns]
-                        if channelwise
-                        else [at.broadcast()] * vectors
-                    )
-                    for total, value, factor in zip(row, values, factors, strict=True):
-                        if in_pairs:
-                            total.value = total.value.plus_pair_products(value, factor)
-                        else:
-                            total.value += value * factor
 
-            lines = [sums.data + panel + (first + m) * sums.pitch for m in range(height)]
-            cells = [
-                (line + column, total)
-                for line, row in zip(lines, totals, strict=True)
-                for column, total in zip(columns, row, strict=True)
-            ]
-            with when(adds > 0):
-                for cell, total in cells:
-                    total.value += cell.load()
+    def block(panel: Index, first: Index, start: Index, stop: Index) -> None:
+        origin = a + panel if channelwise else a
+        starts = [origin + (rows[0] + first + m).read() for m in range(height)]
+        totals = [[Variable(vector(0)) for _ in columns] for _ in starts]
+        for i in loop(stop, start=start):
+            offset, b_row = (offsets[0] + i).read(), b.data + panel + i * b.pitch
+            factors = [(b_row + column).load() for column in columns]
+            for row_start, row in zip(starts, totals, strict=True):
+                at = row_start + offset
+                values = (
+                    [(at + c).load() for c in columns]
+                    if channelwise
+                    else [at.broadcast()] * vectors
+                )
+                for total, value, factor in zip(row, values, factors, strict=True):
+                    if in_pairs:
+                        total.value = total.value.plus_pair_products(value, factor)
+                    else:
+                        total.value += value * factor
+
+        lines = [sums.data + panel + (first + m) * sums.pitch for m in range(height)]
+        cells = [
+            (line + column, total)
+            for line, row in zip(lines, totals, strict=True)
+            for column, total in zip(columns, row, strict=True)
+        ]
+        with when(adds + start > 0):
             for cell, total in cells:
-                cell.store(total.value)
+                total.value += cell.load()
+        for cell, total in cells:
+            cell.store(total.value)
+
+    # With no terms at all, the sums must still be cleared.
+    terms = maximum(1, offsets[1])
+    depth = ceil_div(terms, ceil_div(terms, _MOST_DEPTH))
+    for panel in loop(panels * (vectors * lanes()), step=vectors * lanes()):
+        for start in loop(terms, step=depth):
+            for first in loop(rows[1], step=height):
+                with when(start.equals(0)):
+                    fetch_some(streams)
+                block(panel, first, start, minimum(offsets[1], start + depth))
