@@ -49,15 +49,16 @@ def described(lanes, registers):
 def any_blocks(seed, cache=None, tiled=None):
     """Let convolutions take blocks at random, as larger ones would by the rule."""
 
-    def pick(_, stencil, estimate):
-        options = list(rule.candidates(stencil))
+    def pick(description, stencil, estimate):
+        with processor.targeting(dataclasses.replace(description, cache=cache or description.cache)):
+            options = list(rule.candidates(stencil))
         options = [blocks for blocks in options if tiled in (None, bool(blocks.tile))] or options
         rng = np.random.default_rng(seed)
         blocks = options[rng.integers(len(options))]
         boxes = np.prod(-(-np.array(stencil.phase_size) // blocks.box))
         return dataclasses.replace(blocks, splits=int(min(boxes, rng.integers(1, 4))))
 
-    with mock.patch.multiple(rule, _cheapest=pick, _CACHE=cache or rule._CACHE):
+    with mock.patch.object(rule, "_cheapest", pick):
         yield
 
 

@@ -21,6 +21,9 @@ class Processor:
     lanes: int
     #: How many vector registers there are.
     registers: int
+    #: How many float32 values a task may work on. Wide vectors need them in the core's own cache.
+    #: Narrower ones use them slowly enough to draw on its share of the next.
+    cache: int = 500_000
 
     @property
     def pair_product(self) -> str | None:
@@ -33,7 +36,9 @@ class Processor:
         return "linux" in self.triple
 
 
-AVX512 = Processor("x86_64-unknown-linux-gnu", "x86-64-v4", "", lanes=16, registers=32)
+AVX512 = Processor(
+    "x86_64-unknown-linux-gnu", "x86-64-v4", "", lanes=16, registers=32, cache=240_000
+)
 AVX2 = Processor("x86_64-unknown-linux-gnu", "x86-64-v3", "", lanes=8, registers=16)
 NEON = Processor("aarch64-unknown-linux-gnu", "generic", "+neon", lanes=4, registers=32)
 APPLE_NEON = replace(NEON, triple="arm64-apple-macosx11.0.0", model="apple-m1")

@@ -32,7 +32,7 @@ from jaxcnn.kernels.compiler.scalars import (
 )
 
 #: Each thread keeps this much scratch memory from its first kernel to its end.
-SCRATCH_BYTES = 2**22
+SCRATCH_BYTES = 2**23
 MOST_BUFFERS = 32
 #: The symbol whose address holds the key to each thread's scratch memory.
 SCRATCH_KEY = "jaxcnn_scratch_key"

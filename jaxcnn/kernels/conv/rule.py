@@ -16,10 +16,8 @@ from jaxcnn.kernels.conv.product import plan_panels
 from jaxcnn.kernels.conv.stencil import Blocks, Stencil
 from jaxcnn.kernels.stream.images import Ints, box_counts, even_part, fit_box, pitch_for
 
-# In float32 values, how much a task may work on: what a core's own cache holds.
-_CACHE = 240_000
 # The most scratch memory for one method, with the gaps between rows.
-_MOST_SCRATCH = 400_000
+_MOST_SCRATCH = 750_000
 # Tasks are sized for this many threads, whatever the machine has.
 _THREADS = 4
 _ENOUGH_TASKS = 32
@@ -88,7 +86,7 @@ def candidates(stencil: Stencil) -> Iterator[Blocks]:
 def _fit(stencil: Stencil, blocks: Blocks) -> Blocks | None:
     """Take fewer terms at once until the blocks fit in the cache."""
     while (
-        _values(stencil, blocks, int) > _CACHE
+        _values(stencil, blocks, int) > target().cache
         or _values(stencil, blocks, pitch_for) > _MOST_SCRATCH
     ):
         if blocks.sources > lanes():
