@@ -176,6 +176,8 @@ def _gather_cost(stencil: Stencil, blocks: Blocks) -> tuple[float, Blocks]:
     # With one block of terms, a thread keeps its weights from box to box.
     packs = boxes * steps if steps > 1 else min(boxes, _THREADS // 2)
     column = boxes * (steps * step + _target_cost(blocks)) + packs * _weight_cost(blocks)
+    if stencil.then_targets:
+        column += boxes * _product_cost(math.prod(blocks.box), stencil.then_targets, blocks.targets)
     return _shared_out(columns * column, columns * boxes), blocks
 
 

@@ -147,7 +147,9 @@ class Stencil:
     @property
     def multiplications(self) -> int:
         per_pair = (ceil_div(axis.target * axis.size, axis.phases) for axis in self.axes)
-        return math.prod(per_pair) * self.groups * self.sources * self.targets
+        per_channel = math.prod(per_pair) * self.sources
+        per_channel += math.prod(self.target_size) * self.then_targets
+        return per_channel * self.groups * self.targets
 
     @property
     def most_taps(self) -> Ints:
