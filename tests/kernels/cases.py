@@ -50,7 +50,9 @@ def any_blocks(seed, cache=None, tiled=None):
     """Let convolutions take blocks at random, as larger ones would by the rule."""
 
     def pick(description, stencil, estimate):
-        with processor.targeting(dataclasses.replace(description, cache=cache or description.cache)):
+        with processor.targeting(
+            dataclasses.replace(description, cache=cache or description.cache)
+        ):
             options = list(rule.candidates(stencil))
         options = [blocks for blocks in options if tiled in (None, bool(blocks.tile))] or options
         rng = np.random.default_rng(seed)

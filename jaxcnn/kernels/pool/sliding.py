@@ -137,15 +137,16 @@ def pool(
         first = place * shape.stride[axis] - shape.low[axis]
         return maximum(0, first), minimum(input_size[axis], first + shape.size[axis])
 
-    formula, taps = Formula(prologue, settings), math.prod(shape.size)
+    taps = math.prod(shape.size)
     for position, ranges in _pixels(box, covered):
         for channels in _channels(box.width, shape):
             first = _label([start for start, _ in ranges], shape.size)
             results = [_Largest(first) if is_maximum else Total(taps > SHORT_SUM) for _ in channels]
+            formulas = [Formula(prologue, settings, *one) for one in channels]
             for place, inside in _places(ranges, list(shape.size)):
                 pixel, label = x.at(place), _label(place, shape.size)
-                for (channel, mask), result in zip(channels, results, strict=True):
-                    value = formula.forward(pixel + channel, None, channel, mask)
+                for (channel, _), formula, result in zip(channels, formulas, results, strict=True):
+                    value = formula.forward(pixel + channel)
                     if isinstance(result, _Largest):
                         result.offer(value, label)
                     else:

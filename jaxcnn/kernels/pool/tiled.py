@@ -32,11 +32,12 @@ def pool(
     ragged: bool,
 ) -> None:
     """`extent` counts outputs."""
-    formula, taps = Formula(prologue, settings), _taps(x, size)
+    taps = _taps(x, size)
     for (to, winner, window), channel, mask in sweep(
         (y, winners, x.every(size)), extent, width, ragged
     ):
-        result, *others = (formula.forward(window + tap, None, channel, mask) for tap in taps)
+        formula = Formula(prologue, settings, channel, mask)
+        result, *others = (formula.forward(window + tap) for tap in taps)
         if not is_maximum:
             to.store(sum(others, result) * (1 / len(taps)), mask)
             continue

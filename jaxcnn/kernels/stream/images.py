@@ -12,6 +12,8 @@ from jaxcnn.kernels.compiler import (
     ceil_div,
     grid,
     lanes,
+    loop,
+    minimum,
     round_up,
     routine,
     scratch,
@@ -23,6 +25,7 @@ Ints = tuple[int, ...]
 Sizes = tuple[Size, ...]
 
 _LINE = 16
+_STRIP = 16
 
 
 class Image(NamedTuple):
@@ -106,6 +109,32 @@ def sweep(
         pixels = [image and image.at(position) for image in images]
         for channel, mask in vectors_in(width, ragged):
             yield [None if pixel is None else pixel + channel for pixel in pixels], channel, mask
+
+
+def strips(
+    images: Sequence[Image | None], extent: Sizes, width: Index, ragged: bool
+) -> Iterator[tuple[Iterator[list], Index, Mask | None]]:
+    """A loop over a box, in strips of one vector of channels and a few pixels.
+
+    Gives a loop over the strip's pointers, the channel and a mask. What the strip's pixels share
+    can stay in registers.
+    """
+
+    def strip(starts: list[Pointer | None], count: Index) -> Iterator[list]:
+        for n in loop(count):
+            pairs = zip(starts, images, strict=True)
+            yield [
+                at + n * image.steps[-1] if at is not None and image else None
+                for at, image in pairs
+            ]
+
+    for position in grid(extent[:-1]):
+        for first in loop(extent[-1], step=_STRIP):
+            count = minimum(_STRIP, extent[-1] - first)
+            pixels = [image and image.at((*position, first)) for image in images]
+            for channel, mask in vectors_in(width, ragged):
+                starts = [None if pixel is None else pixel + channel for pixel in pixels]
+                yield strip(starts, count), channel, mask
 
 
 def is_ragged(*widths: int) -> bool:

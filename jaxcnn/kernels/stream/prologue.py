@@ -96,63 +96,50 @@ def plain_moments(x: Array, group_size: int = 1) -> tuple[Array, Array]:
 
 
 class Formula:
-    """A prologue on vectors. Make it before a routine's loops, which then keep its scalars."""
+    """A prologue on one vector of channels. It keeps their settings for any number of pixels."""
 
-    def __init__(self, prologue: Prologue, settings: Settings) -> None:
-        self.prologue, self.settings = prologue, settings
+    def __init__(
+        self, prologue: Prologue, settings: Settings, channel: Index, mask: Mask | None
+    ) -> None:
+        self.prologue, self.mask, self._start = prologue, mask, settings.start
+        if settings.mean is not None and settings.gain is not None and settings.shift is not None:
+            rows = settings.mean, settings.gain, settings.shift
+            self.mean, self.gain, self.shift = ((row + channel).load(mask) for row in rows)
         self.parameter = None if settings.parameter is None else settings.parameter.broadcast()
+        if settings.slopes is not None:
+            self.parameter = (settings.slopes + channel).load(mask)
         if settings.seed is not None and settings.boost is not None:
             words = settings.seed.viewed_as("float32")
             self.seed = [(words + number).broadcast().bits() for number in range(3)]
             self.boost = settings.boost.broadcast()
 
-    def forward(
-        self, x: Pointer, skip: Pointer | None, channel: Index, mask: Mask | None
-    ) -> Vector:
-        y = self._before_activation(x, skip, channel, mask)
+    def forward(self, x: Pointer, skip: Pointer | None = None) -> Vector:
+        y = self._before_activation(x, skip)
         if self.prologue.activation:
-            y = ACTIVATIONS[self.prologue.activation].forward(y, self._parameter(channel, mask))
+            y = ACTIVATIONS[self.prologue.activation].forward(y, self.parameter)
         return self._dropped(y, x)
 
-    def backward(
-        self, gradient: Vector, x: Pointer, skip: Pointer | None, channel: Index, mask: Mask | None
-    ) -> Vector:
+    def backward(self, gradient: Vector, x: Pointer, skip: Pointer | None) -> Vector:
         """From the gradient of the result to that of the norm's output, which is `skip`'s too."""
         gradient = self._dropped(gradient, x)
         if not self.prologue.activation:
             return gradient
-        before = self._before_activation(x, skip, channel, mask)
-        return ACTIVATIONS[self.prologue.activation].backward(
-            gradient, before, self._parameter(channel, mask)
-        )
+        before = self._before_activation(x, skip)
+        return ACTIVATIONS[self.prologue.activation].backward(gradient, before, self.parameter)
 
-    def slope_gradient(
-        self, gradient: Vector, x: Pointer, skip: Pointer | None, channel: Index, mask: Mask | None
-    ) -> Vector:
-        before = self._before_activation(x, skip, channel, mask)
+    def slope_gradient(self, gradient: Vector, x: Pointer, skip: Pointer | None) -> Vector:
+        before = self._before_activation(x, skip)
         return where(before < 0, self._dropped(gradient, x) * before, 0)
 
-    def centred(self, x: Pointer, channel: Index, mask: Mask | None) -> Vector:
-        return x.load(mask) - self.row("mean", channel, mask)
+    def centred(self, x: Pointer) -> Vector:
+        return x.load(self.mask) - self.mean
 
-    def row(self, name: str, channel: Index, mask: Mask | None) -> Vector:
-        return (getattr(self.settings, name) + channel).load(mask)
-
-    def _parameter(self, channel: Index, mask: Mask | None) -> Vector | None:
-        return self.parameter if self.settings.slopes is None else self.row("slopes", channel, mask)
-
-    def _before_activation(
-        self, x: Pointer, skip: Pointer | None, channel: Index, mask: Mask | None
-    ) -> Vector:
-        if self.prologue.norm:
-            gain, shift = self.row("gain", channel, mask), self.row("shift", channel, mask)
-            y = self.centred(x, channel, mask) * gain + shift
-        else:
-            y = x.load(mask)
-        return y if skip is None else y + skip.load(mask)
+    def _before_activation(self, x: Pointer, skip: Pointer | None) -> Vector:
+        y = self.centred(x) * self.gain + self.shift if self.prologue.norm else x.load(self.mask)
+        return y if skip is None else y + skip.load(self.mask)
 
     def _dropped(self, values: Vector, x: Pointer) -> Vector:
-        if self.settings.start is None:
+        if self._start is None:
             return values
-        position = (x.address() - self.settings.start.address()) // jnp.dtype(x.dtype).itemsize
+        position = (x.address() - self._start.address()) // jnp.dtype(x.dtype).itemsize
         return where(is_kept(counting_from(position), *self.seed), values * self.boost, 0)

@@ -1,7 +1,8 @@
 """Where a kernel's sums go, a box at a time: to its output, or back through its prologue."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from jaxcnn.kernels.compiler import (
@@ -9,6 +10,7 @@ from jaxcnn.kernels.compiler import (
     Index,
     Mask,
     Pointer,
+    Variable,
     Vector,
     as_vector,
     index,
@@ -19,7 +21,7 @@ from jaxcnn.kernels.compiler import (
     vectors_in,
     when,
 )
-from jaxcnn.kernels.stream.images import Box, Image, Ints, Sizes, is_ragged, sweep
+from jaxcnn.kernels.stream.images import Box, Image, Ints, Sizes, is_ragged, strips
 from jaxcnn.kernels.stream.partials import (
     Moments,
     Partials,
@@ -194,6 +196,23 @@ def accumulate(total: Pointer, term: Vector, mask: Mask | None) -> None:
     total.store(total.load(mask) + term, mask)
 
 
+def _clear(rows: Sequence[Pointer], width: Index, ragged: bool) -> None:
+    for row in rows:
+        for channel, mask in vectors_in(width, ragged):
+            (row + channel).store(vector(0), mask)
+
+
+@contextlib.contextmanager
+def _adding_to(
+    rows: Sequence[Pointer], channel: Index, mask: Mask | None
+) -> Iterator[list[Variable[Vector]]]:
+    """Sums in registers, which are added to their rows at the end."""
+    totals = [Variable(vector(0)) for _ in rows]
+    yield totals
+    for row, total in zip(rows, totals, strict=True):
+        accumulate(row + channel, total.value, mask)
+
+
 @routine
 def _store(
     target: Image | None,
@@ -205,27 +224,32 @@ def _store(
     *,
     ragged: bool,
 ) -> None:
-    def biased(value: Pointer, channel: Index, mask: Mask | None) -> Vector:
-        y = value.load(mask)
-        y = y if bias is None else y + (bias + channel).load(mask)
+    def biased(value: Pointer, offset: Vector | None, mask: Mask | None) -> Vector:
+        y = value.load(mask) if offset is None else value.load(mask) + offset
         # A norm will see the value as it is stored.
         return target.data.rounded(y) if target and moments else y
 
-    if moments:
-        pivot, offsets, squares = moments
+    def bias_at(channel: Index, mask: Mask | None) -> Vector | None:
+        return None if bias is None else (bias + channel).load(mask)
+
+    pivots, *sums = moments or (None,)
+    if pivots is not None:
         with when(index(math.prod(extent)) > 0):
             for channel, mask in vectors_in(width, ragged):
-                (pivot + channel).store(biased(values.data + channel, channel, mask), mask)
-                (offsets + channel).store(vector(0), mask)
-                (squares + channel).store(vector(0), mask)
-    for (to, value), channel, mask in sweep((target, values), extent, width, ragged):
-        y = biased(value, channel, mask)
-        if to is not None:
-            to.store(y, mask)
-        if moments:
-            offset = y - (pivot + channel).load(mask)
-            accumulate(offsets + channel, offset, mask)
-            accumulate(squares + channel, offset * offset, mask)
+                first = biased(values.data + channel, bias_at(channel, mask), mask)
+                (pivots + channel).store(first, mask)
+            _clear(sums, width, ragged)
+    for strip, channel, mask in strips((target, values), extent, width, ragged):
+        offset = bias_at(channel, mask)
+        pivot = None if pivots is None else (pivots + channel).load(mask)
+        with _adding_to(sums, channel, mask) as totals:
+            for to, value in strip:
+                y = biased(value, offset, mask)
+                if to is not None:
+                    to.store(y, mask)
+                if pivot is not None:
+                    totals[0].value += y - pivot
+                    totals[1].value += (y - pivot) * (y - pivot)
 
 
 @routine
@@ -241,28 +265,29 @@ def _backward(
     prologue: Prologue,
     ragged: bool,
 ) -> None:
-    formula, (d_x, d_skip, sums, pulls, slope_sum) = Formula(prologue, settings), results
-    for row in (*(sums or ()), *([] if slope_sum is None else [slope_sum])):
-        for channel, mask in vectors_in(width, ragged):
-            (row + channel).store(vector(0), mask)
-    images = d_x, d_skip, gradient, x, skip
-    for (to_x, to_skip, given, value, added), channel, mask in sweep(images, extent, width, ragged):
-        g = formula.backward(given.load(mask), value, added, channel, mask)
-        if slope_sum is not None:
-            term = formula.slope_gradient(given.load(mask), value, added, channel, mask)
-            accumulate(slope_sum + channel, term, mask)
-        if sums:
-            accumulate(sums[0] + channel, g, mask)
-            accumulate(sums[1] + channel, g * formula.centred(value, channel, mask), mask)
-        if to_skip is not None:
-            to_skip.store(g, mask)
-        if pulls or prologue.norm == "given":
-            g *= formula.row("gain", channel, mask)
+    d_x, d_skip, sums, pulls, slope_sum = results
+    rows = [*(sums or ()), *([] if slope_sum is None else [slope_sum])]
+    _clear(rows, width, ragged)
+    for strip, channel, mask in strips((d_x, d_skip, gradient, x, skip), extent, width, ragged):
+        formula = Formula(prologue, settings, channel, mask)
         if pulls:
             mean_pull, var_pull = ((pull + channel).load(mask) for pull in pulls)
-            g -= mean_pull + formula.centred(value, channel, mask) * var_pull
-        if to_x is not None:
-            to_x.store(g, mask)
+        with _adding_to(rows, channel, mask) as totals:
+            for to_x, to_skip, given, value, added in strip:
+                g = formula.backward(given.load(mask), value, added)
+                if slope_sum is not None:
+                    totals[-1].value += formula.slope_gradient(given.load(mask), value, added)
+                if sums:
+                    totals[0].value += g
+                    totals[1].value += g * formula.centred(value)
+                if to_skip is not None:
+                    to_skip.store(g, mask)
+                if pulls or prologue.norm == "given":
+                    g *= formula.gain
+                if pulls:
+                    g -= mean_pull + formula.centred(value) * var_pull
+                if to_x is not None:
+                    to_x.store(g, mask)
 
 
 @routine

@@ -17,7 +17,7 @@ from jaxcnn.kernels.compiler import (
     tasks,
     when,
 )
-from jaxcnn.kernels.stream.images import Box, Image, Ints, Sizes, even_part, fill, is_ragged, sweep
+from jaxcnn.kernels.stream.images import Box, Image, Ints, Sizes, even_part, fill, is_ragged, strips
 from jaxcnn.kernels.stream.partials import masked_vectors
 from jaxcnn.kernels.stream.prologue import Formula, Prologue, Settings
 
@@ -138,9 +138,10 @@ def _load(
     prologue: Prologue,
     ragged: bool,
 ) -> None:
-    formula = Formula(prologue, settings)
-    for (to, value, added), channel, mask in sweep((target, x, skip), extent, width, ragged):
-        to.store(formula.forward(value, added, channel, mask), mask)
+    for strip, channel, mask in strips((target, x, skip), extent, width, ragged):
+        formula = Formula(prologue, settings, channel, mask)
+        for to, value, added in strip:
+            to.store(formula.forward(value, added), mask)
 
 
 @routine
