@@ -161,6 +161,8 @@ EACH_KIND = [
     convolution_case(cases.square(9, 3, 19, 21), blocks=(1, None, True)),
     convolution_case(cases.square(5, 3, 19, 19, groups=19), dtype=jnp.bfloat16),
     convolution_case(cases.square(5, 3, 22, 22, groups=11)),
+    convolution_case(cases.square(11, 3, 19, 19, stride=2, groups=19), blocks=(3, None, False)),
+    convolution_case(cases.square(1, 1, 21, 32), batch=1),
     convolution_case(cases.square(5, 3, 21, 1)),
     convolution_case(cases.square(5, 1, 38, 18), dtype=jnp.bfloat16),
     pool_case(_square_pool(7, 3, 2, "max"), 21, Prologue(dropout=True)),

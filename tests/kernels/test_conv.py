@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 
-from jaxcnn.kernels.conv import Convolution, convolve, rule, xla
+from jaxcnn.kernels.conv import Convolution, convolve, depthwise, rule, xla
 from jaxcnn.kernels.conv.problem import Direction
 from jaxcnn.kernels.conv.stencil import Stencil
 from jaxcnn.kernels.window import Window
@@ -63,6 +63,23 @@ def test_winograd(lanes, registers, conv, batch, seed):
         check_convolution(conv, batch, measures=seed % 2 == 0)
 
 
+@every_width
+@pytest.mark.parametrize(
+    "conv",
+    [
+        square(14, 7, 21, 21, groups=21),
+        square(15, 3, 40, 40, stride=2, groups=40),
+        square(999, 5, 3, 3, groups=3, rank=1),
+        square(6, 3, 9, 9, groups=9, rank=3),
+    ],
+)
+def test_depthwise_runs(lanes, registers, conv):
+    with described(lanes, registers):
+        stencil = Stencil.of(conv, 3)
+        assert depthwise.run_for(stencil, rule.for_gather(stencil))
+        check_convolution(conv, 3, measures=True)
+
+
 @settings(max_examples=15)
 @given(
     convolutions(ranks=(1, 2)),
@@ -90,6 +107,8 @@ REALISTIC = [
     (square(9, 3, 136, 136, groups=34), 3),
     (square(9, 3, 24, 24, stride=2, groups=3), 3),
     (square(5, 1, 1100, 300), 2),
+    (square(1, 1, 700, 96), 1),
+    (square(2, 3, 40, 64), 1),
 ]
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from types import ModuleType
 
 import jax
 from jax import Array
@@ -23,9 +24,9 @@ from jaxcnn.kernels.compiler import (
     vectors_in,
     when,
 )
-from jaxcnn.kernels.conv import direct, narrow, rule, winograd
+from jaxcnn.kernels.conv import depthwise, direct, narrow, rule, winograd
 from jaxcnn.kernels.conv.problem import Convolution, Direction
-from jaxcnn.kernels.conv.stencil import Patches, Stencil
+from jaxcnn.kernels.conv.stencil import Blocks, Patches, Stencil
 from jaxcnn.kernels.conv.weights import for_input_gradient, weights_of
 from jaxcnn.kernels.pool import PoolGradient
 from jaxcnn.kernels.stream.images import Image, Sizes, copy, fill, is_ragged, pitch_for
@@ -61,12 +62,12 @@ def gather(stencil: Stencil, source: Source, weights: Pointer, sink: Sink) -> No
     if _can_pair(stencil, source) and stencil.sources % 2 == 0 and not stencil.is_narrow:
         stencil = replace(stencil, in_pairs=True)
     blocks = rule.for_gather(stencil)
-    algorithm = winograd if blocks.tile else narrow if stencil.is_narrow else direct
+    algorithm = narrow if stencil.is_narrow else _algorithm(stencil, blocks)
     method = algorithm.Gather(stencil, blocks, source, weights)
     patches = Patches(stencil, blocks)
     sink.begin(patches.phases * patches.boxes, blocks.box)
     for task in tasks(patches.columns * patches.boxes, stencil.multiplications):
-        column, number = unravel(task, (patches.columns, patches.boxes))
+        column, number = patches.in_order(task)
         patch = patches.locate(column, number)
         for image in sink.images:
             start, chances = patch.box.within(image).data, method.chances * method.staging.count
@@ -89,7 +90,7 @@ def correlate(
     if _can_pair(stencil, source) and max(stencil.most_taps) == 1:
         stencil = replace(stencil, in_pairs=True)
     blocks = rule.for_correlate(stencil)
-    method = (winograd if blocks.tile else direct).Correlate(stencil, blocks, source)
+    method = _algorithm(stencil, blocks).Correlate(stencil, blocks, source)
     patches, splits = Patches(stencil, blocks), blocks.splits
     staged = Image.in_scratch(blocks.box, pitch_for(blocks.targets), spare_pixels=1)
     ragged = is_ragged(stencil.targets, blocks.targets)
@@ -135,6 +136,12 @@ def correlate(
         kernels.add_up_into(buffers["d_kernel"])
     if biases:
         biases.add_up_into(buffers["d_bias"])
+
+
+def _algorithm(stencil: Stencil, blocks: Blocks) -> ModuleType:
+    if blocks.tile:
+        return winograd
+    return depthwise if depthwise.run_for(stencil, blocks) else direct
 
 
 def _can_pair(stencil: Stencil, source: Source) -> bool:

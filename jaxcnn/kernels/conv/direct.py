@@ -25,7 +25,7 @@ from jaxcnn.kernels.compiler import (
 )
 from jaxcnn.kernels.conv.product import MOST_ROWS, Product, Rows, list_offsets, new_table, pair_up
 from jaxcnn.kernels.conv.stencil import Blocks, Patch, Stencil
-from jaxcnn.kernels.conv.weights import Terms, look_at_weights, pack
+from jaxcnn.kernels.conv.weights import Terms, look_at_weights, pack, weights_of
 from jaxcnn.kernels.stream.images import (
     Box,
     Image,
@@ -146,6 +146,9 @@ class Direct:
         self.most_pixels = math.prod(blocks.box)
         self.most_terms = math.prod(blocks.taps) * blocks.sources
         self._pixels, self._terms = new_table(self.most_pixels), new_table(self.most_terms)
+        #: In the staged image, the steps between what targets read, and between taps.
+        self.pixel_steps = self._steps([axis.stride for axis in stencil.axes])
+        self.tap_steps = self._steps([axis.gap for axis in stencil.axes])
 
     def _steps(self, distances: list[int]) -> tuple:
         spacings = self.blocks.spacing(self.stencil)
@@ -156,8 +159,7 @@ class Direct:
     def pixel_table(self, extent: tuple) -> tuple[Pointer, Size]:
         """Where each target's first tap reads, up to the last target in `extent`."""
         with when(changed(index(0))):
-            strides = [axis.stride for axis in self.stencil.axes]
-            list_offsets(self._pixels, self.blocks.box, self._steps(strides))
+            list_offsets(self._pixels, self.blocks.box, self.pixel_steps)
         last = index(0)
         for length, most in zip(extent, self.blocks.box, strict=True):
             last = last * most + (length - 1)
@@ -166,8 +168,7 @@ class Direct:
     def term_table(self, terms: Terms, key: Index, step: int) -> tuple[Pointer, Size]:
         """How far from there each term reads, if its sources are `step` apart."""
         with when(changed(key)):
-            gaps = [axis.gap for axis in self.stencil.axes]
-            list_offsets(self._terms, terms.extent, (*self._steps(gaps)[1:], step))
+            list_offsets(self._terms, terms.extent, (*self.tap_steps[1:], step))
         return self._terms, math.prod(terms.extent)
 
 
@@ -177,6 +178,7 @@ class Gather(Direct):
     def __init__(self, stencil: Stencil, blocks: Blocks, source: Source, weights: Pointer) -> None:
         super().__init__(stencil, blocks, source)
         self.weights, self.packed = weights, scratch((self.most_terms + lanes()) * self.pitch)
+        self.in_place = blocks.reads_weights_in_place(stencil)
         self.sums = Image.in_scratch(blocks.box, self.pitch, spare_pixels=MOST_ROWS)
         self.product = Product(
             self.most_pixels, blocks.targets, stencil.channelwise, self.lookahead, stencil.in_pairs
@@ -184,8 +186,6 @@ class Gather(Direct):
         self.chances = self.product.steps
 
     def compute(self, patch: Patch) -> None:
-        sums, packed = Rows(self.sums.data, self.pitch), Rows(self.packed, self.pitch)
-        pixels = self.pixel_table(patch.box.extent)
         for number in loop(self.staging.count):
             terms, key = self.staging.terms(patch, number), patch.key * self.staging.count + number
             self.staging.load(patch, terms, patch.box.extent)
@@ -193,11 +193,20 @@ class Gather(Direct):
             if self.stencil.in_pairs:
                 staged = self.staging.image
                 pair_up(staged, staged, paired.sources, self.staging.size, paired.sources)
-            with when(changed(key)):
-                self._pack(patch, terms, paired)
-            offsets = self.term_table(paired, key, self.staging.source_step)
+            if not self.in_place:
+                with when(changed(key)):
+                    self._pack(patch, terms, paired)
             self.staging.look_past(self.lookahead, patch, number, self.weights, self.chances)
-            self.product(sums, self.staging.image.data, pixels, offsets, packed, adds=number)
+            self.multiply(patch, paired, key, number)
+
+    def multiply(self, patch: Patch, terms: Terms, key: Index, adds: Index) -> None:
+        sums, factors = Rows(self.sums.data, self.pitch), Rows(self.packed, self.pitch)
+        if self.in_place:
+            weights = weights_of(self.weights, self.stencil, patch, terms)
+            factors = Rows(weights.data, weights.steps[-1])
+        pixels = self.pixel_table(patch.box.extent)
+        offsets = self.term_table(terms, key, self.staging.source_step)
+        self.product(sums, self.staging.image.data, pixels, offsets, factors, adds)
 
     def _pack(self, patch: Patch, terms: Terms, paired: Terms) -> None:
         weights, pairs = (Image.dense(self.packed, t.extent, self.pitch) for t in (terms, paired))
@@ -211,7 +220,7 @@ class Correlate(Direct):
 
     def __init__(self, stencil: Stencil, blocks: Blocks, source: Source) -> None:
         super().__init__(stencil, blocks, source)
-        self._sums = scratch((self.most_terms + MOST_ROWS) * self.pitch)
+        self.sums = scratch((self.most_terms + MOST_ROWS) * self.pitch)
         self.product = Product(
             self.most_terms, blocks.targets, stencil.channelwise, self.lookahead, stencil.in_pairs
         )
@@ -231,8 +240,8 @@ class Correlate(Direct):
             _pair_halves(gradient, pixels, patch.box.width)
             pixels = ceil_div(pixels, 2)
         rows = self.term_table(terms, key, self.staging.source_step)
-        sums, factors = Rows(self._sums, self.pitch), Rows(gradient.data, self.pitch)
+        sums, factors = Rows(self.sums, self.pitch), Rows(gradient.data, self.pitch)
         self.product(sums, self.staging.image.data, rows, (table, pixels), factors, adds)
 
     def result(self, patch: Patch, terms: Terms) -> Image:
-        return Image.dense(self._sums, terms.extent, self.pitch)
+        return Image.dense(self.sums, terms.extent, self.pitch)

@@ -16,6 +16,8 @@ from jaxcnn.kernels.conv.product import plan_panels
 from jaxcnn.kernels.conv.stencil import Blocks, Stencil
 from jaxcnn.kernels.stream.images import Ints, box_counts, even_part, fit_box, pitch_for
 
+# Where each value is used only a few times, a task keeps to what any core's own cache holds.
+_CHANNELWISE_CACHE = 120_000
 # The most scratch memory for one method, with the gaps between rows.
 _MOST_SCRATCH = 750_000
 # Tasks are sized for this many threads, whatever the machine has.
@@ -85,9 +87,9 @@ def candidates(stencil: Stencil) -> Iterator[Blocks]:
 
 def _fit(stencil: Stencil, blocks: Blocks) -> Blocks | None:
     """Take fewer terms at once until the blocks fit in the cache."""
+    cache = min(target().cache, _CHANNELWISE_CACHE) if stencil.channelwise else target().cache
     while (
-        _values(stencil, blocks, int) > target().cache
-        or _values(stencil, blocks, pitch_for) > _MOST_SCRATCH
+        _values(stencil, blocks, int) > cache or _values(stencil, blocks, pitch_for) > _MOST_SCRATCH
     ):
         if blocks.sources > lanes():
             sources = even_part(stencil.sources, round_up(blocks.sources // 2, lanes()), lanes())
@@ -175,6 +177,8 @@ def _gather_cost(stencil: Stencil, blocks: Blocks) -> tuple[float, Blocks]:
     step = _source_cost(stencil, blocks) + points * _product_cost(rows, blocks.targets, depth)
     # With one block of terms, a thread keeps its weights from box to box.
     packs = boxes * steps if steps > 1 else min(boxes, _THREADS // 2)
+    if blocks.reads_weights_in_place(stencil):
+        packs = 0
     column = boxes * (steps * step + _target_cost(blocks)) + packs * _weight_cost(blocks)
     if stencil.then_targets:
         column += boxes * _product_cost(math.prod(blocks.box), stencil.then_targets, blocks.targets)

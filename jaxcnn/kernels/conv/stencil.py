@@ -21,6 +21,9 @@ from jaxcnn.kernels.compiler import (
 from jaxcnn.kernels.conv.problem import Convolution
 from jaxcnn.kernels.stream.images import Box, Image, Ints, Sizes, box_counts, pitch_for
 
+#: With no more pixels than this, a convolution's time goes to reading its weights.
+FEW_PIXELS = 4
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -195,6 +198,16 @@ class Blocks:
         outermost = next((axis for axis, most in enumerate(self.box) if most > 1), 3)
         return (*extent[: outermost + 1], *self.box[outermost + 1 :])
 
+    def reads_weights_in_place(self, stencil: Stencil) -> bool:
+        """Whether they are used too few times to repay a copy, and are already a plain matrix."""
+        taps, sizes = self.taps, tuple(axis.size for axis in stencil.axes)
+        rows_are_even = taps == sizes and (self.sources == stencil.sources or max(taps) == 1)
+        rows_are_whole = stencil.targets % self.targets == 0 and self.targets % lanes() == 0
+        is_forward = not stencil.swapped and all(axis.tap_step == 1 for axis in stencil.axes)
+        is_plain = not (self.tile or stencil.channelwise or stencil.in_pairs)
+        is_brief = math.prod(stencil.target_size) <= FEW_PIXELS
+        return is_brief and is_plain and is_forward and rows_are_even and rows_are_whole
+
     def source_pitch(self, stencil: Stencil) -> int:
         if stencil.channelwise:
             return pitch_for(self.sources * round_up(self.targets, lanes()))
@@ -225,6 +238,12 @@ class Patches:
         self._columns = stencil.groups, ceil_div(stencil.targets, blocks.targets), *stencil.phases
         self.boxes, self.columns = math.prod(self._boxes), math.prod(self._columns)
         self.phases = math.prod(stencil.phases)
+
+    def in_order(self, task: Index) -> tuple[Index, Index]:
+        """A task's column and box. Neighbours share weights or, if those are few, their box."""
+        together = self.phases if self.stencil.channelwise else 1
+        run, number, phase = unravel(task, (self.columns // together, self.boxes, together))
+        return run * together + phase, number
 
     def locate(self, column: Index, number: Index) -> Patch:
         stencil, blocks = self.stencil, self.blocks
