@@ -12,7 +12,7 @@ from jaxcnn.kernels.block import WEIGHTS, Block
 from jaxcnn.kernels.compiler import Buffers, Index, launch
 from jaxcnn.kernels.conv import Convolution, cpu
 from jaxcnn.kernels.conv.pointwise import Pointwise
-from jaxcnn.kernels.conv.stencil import Stencil
+from jaxcnn.kernels.conv.stencil import FEW_PIXELS, Stencil
 from jaxcnn.kernels.paired import Arrays, Shapes
 from jaxcnn.kernels.pool import Pool
 from jaxcnn.kernels.pool.cpu import pool_box
@@ -26,7 +26,7 @@ _THEN = "then_"
 _SECONDS_OWN = "skip", "winners", "y", "d_y"
 
 
-def can_follow(first: Block, second: Block, dtype: Any) -> bool:
+def can_follow(first: Block, second: Block, x: Any) -> bool:
     """Whether each box of the first's results is all that a box of the second's needs."""
     if not isinstance(first.operation, Convolution) or second.prologue.dropout:
         return False
@@ -34,7 +34,12 @@ def can_follow(first: Block, second: Block, dtype: Any) -> bool:
         conv = first.operation
         return second.operation.is_tiled and conv.window.taps > 1 and not conv.transposed
     if isinstance(second.operation, Convolution):
-        return _both_fit(first.operation, second.operation) and dtype == jnp.float32
+        repays_copying = math.prod(first.output_shape(x.shape)[:-1]) > FEW_PIXELS
+        return (
+            repays_copying
+            and x.dtype == jnp.float32
+            and _both_fit(first.operation, second.operation)
+        )
     return True
 
 

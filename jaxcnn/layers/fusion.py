@@ -149,7 +149,7 @@ class Pending(Deferred):
     def _is_chain(self) -> bool:
         if self.after is None or "layer_norm" in self.steps or "group_norm" in self.steps:
             return False
-        return can_follow(self.after.block, self.block, self.dtype)
+        return can_follow(self.after.block, self.block, self.after.array)
 
     def _closed(self) -> "Pending":
         """This value with no steps pending. A convolution waits, in case it can run with them."""

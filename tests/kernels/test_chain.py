@@ -16,7 +16,8 @@ pytestmark = cases.needs_kernels
 @given(chain=cases.chains(), seed=st.integers(0, 99), only_weights=st.booleans())
 def test_values_and_gradients(lanes, registers, chain, seed, only_weights):
     conv, names = chain.first.operation, ("kernel", "bias")
-    assert can_follow(chain.first, chain.second, np.float32)
+    many = jax.ShapeDtypeStruct((99, *conv.input_size, conv.inputs), np.float32)
+    assert can_follow(chain.first, chain.second, many)
     operands = cases.operands_for(chain, (3, *conv.input_size, conv.inputs))
     if not only_weights:
         names = [name for name in operands if name.removeprefix("then_") in chain.differentiable]

@@ -208,8 +208,8 @@ def _multiply(
     # With no terms at all, the sums must still be cleared.
     terms = maximum(1, offsets[1])
     depth = ceil_div(terms, ceil_div(terms, _MOST_DEPTH))
-    for panel in loop(panels * (vectors * lanes()), step=vectors * lanes()):
-        for start in loop(terms, step=depth):
+    for start in loop(terms, step=depth):
+        for panel in loop(panels * (vectors * lanes()), step=vectors * lanes()):
             for first in loop(rows[1], step=height):
                 with when(start.equals(0)):
                     fetch_some(streams)

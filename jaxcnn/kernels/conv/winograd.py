@@ -30,7 +30,7 @@ from jaxcnn.kernels.conv.basis import Tiles, change_basis, matrices, transposed
 from jaxcnn.kernels.conv.evenness import Evenness
 from jaxcnn.kernels.conv.product import Product, Rows, list_offsets, new_table
 from jaxcnn.kernels.conv.stencil import Blocks, Patch, Stencil
-from jaxcnn.kernels.conv.weights import Terms, pack
+from jaxcnn.kernels.conv.weights import Terms, pack, weights_of
 from jaxcnn.kernels.stream.images import Image, Sizes, add_to, box_counts, is_ragged, pitch_for
 from jaxcnn.kernels.stream.lookahead import Lookahead
 from jaxcnn.kernels.stream.source import Source
@@ -51,6 +51,11 @@ class _AtPoints:
     def tiles(self, extent: Sizes) -> Tiles:
         """The rows, one after another, as a grid of tiles."""
         return Tiles(Image.dense(self.data, extent, self.pitch), self._steps)
+
+
+def _weight_tiles(weights: Image) -> Tiles:
+    """A tile of taps for each source channel."""
+    return Tiles(Image(weights.data, (0, 0, 0, weights.steps[3])), weights.steps[:3])
 
 
 class _Winograd:
@@ -84,10 +89,6 @@ class _Winograd:
 
     def tiles_of(self, image: Image) -> Tiles:
         return Tiles(image.every(self.tile), image.steps[1:])
-
-    def weight_tiles(self) -> Tiles:
-        """A tile of taps for each source channel."""
-        return Tiles(Image(self.taps.data, (0, 0, 0, self.pitch)), self.taps.steps[:3])
 
     def load_inputs(self, patch: Patch, terms: Terms, number: Size) -> None:
         """`number` counts the blocks of terms whose evenness is to be judged together."""
@@ -124,15 +125,14 @@ class Gather(_Winograd):
         self.sums = self.fallback.sums
 
     def compute(self, patch: Patch) -> None:
-        stencil, blocks, width = self.stencil, self.blocks, patch.box.width
+        width = patch.box.width
         for number in loop(self.staging.count):
             terms = self.staging.terms(patch, number)
             self.load_inputs(patch, terms, number)
             with when(changed(patch.key * self.staging.count + number)):
-                pack(self.taps, self.weights, stencil, blocks, patch, terms)
-                channels = (1, 1, 1, terms.sources)
+                channels, weights = (1, 1, 1, terms.sources), self._weights(patch, terms)
                 filters = self.filters.tiles(channels)
-                change_basis(filters, self.weight_tiles(), channels, width, by=self.for_weights)
+                change_basis(filters, _weight_tiles(weights), channels, width, by=self.for_weights)
             tables = self.tables(patch, terms)
             self.staging.look_past(self.lookahead, patch, number, self.weights, self.chances)
             for point in loop(math.prod(self.points)):
@@ -145,6 +145,13 @@ class Gather(_Winograd):
         change_basis(self.tiles_of(self.sums), self.outputs.tiles(tiles), tiles, width, by=back)
         with when(self.is_spoilt(patch, self.sums)):
             self.fallback.compute(patch)
+
+    def _weights(self, patch: Patch, terms: Terms) -> Image:
+        """The weights in whole vectors of targets. They are copied only if they are not so yet."""
+        if not (self.stencil.swapped or is_ragged(self.stencil.targets)):
+            return weights_of(self.weights, self.stencil, patch, terms)
+        pack(self.taps, self.weights, self.stencil, self.blocks, patch, terms)
+        return self.taps
 
 
 class Correlate(_Winograd):
@@ -183,7 +190,7 @@ class Correlate(_Winograd):
     def result(self, patch: Patch, terms: Terms) -> Image:
         channels, back = (1, 1, 1, terms.sources), tuple(map(transposed, self.for_weights))
         width = patch.box.width
-        change_basis(self.weight_tiles(), self.sums.tiles(channels), channels, width, by=back)
+        change_basis(_weight_tiles(self.taps), self.sums.tiles(channels), channels, width, by=back)
         with when(self.spoilt.value > 0):
             add_to(self.taps, self.fallback.result(patch, terms), terms.extent, width)
         return self.taps
