@@ -1,6 +1,6 @@
 """Traces Python functions into vector machine code, which XLA calls on its own threads."""
 
-from jaxcnn.kernels.compiler.control import changed, grid, loop, routine, vectors_in, when
+from jaxcnn.kernels.compiler.control import changed, grid, loop, routine, vectors_in
 from jaxcnn.kernels.compiler.kernel import Buffers, launch, scratch, shared, table, tasks
 from jaxcnn.kernels.compiler.memory import Pointer, Variable, local
 from jaxcnn.kernels.compiler.processor import host, target
@@ -14,6 +14,7 @@ from jaxcnn.kernels.compiler.scalars import (
     minimum,
     round_up,
     unravel,
+    when,
 )
 from jaxcnn.kernels.compiler.vectors import (
     Floats,

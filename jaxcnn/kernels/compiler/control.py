@@ -10,16 +10,8 @@ import jax
 from jaxcnn.kernels.compiler.function import Function, Module, compute, current, perform, tracing
 from jaxcnn.kernels.compiler.memory import Pointer, Variable
 from jaxcnn.kernels.compiler.processor import Processor, target
-from jaxcnn.kernels.compiler.scalars import Condition, Index, Size, index
-from jaxcnn.kernels.compiler.vectors import Mask, first_lanes, lanes
-
-
-@contextlib.contextmanager
-def when(condition: Condition) -> Iterator[None]:
-    inside, after = current().new_name(), current().new_name()
-    perform(f"br {condition}, label %{inside}, label %{after}", f"{inside}:")
-    yield
-    perform(f"br label %{after}", f"{after}:")
+from jaxcnn.kernels.compiler.scalars import Condition, Index, Size, index, when
+from jaxcnn.kernels.compiler.vectors import Mask, Tail, lanes
 
 
 @contextlib.contextmanager
@@ -57,7 +49,7 @@ def vectors_in(width: Index, ragged: bool) -> Iterator[tuple[Index, Mask | None]
         yield start, None
     if ragged:
         with when(whole < width):
-            yield whole, first_lanes(width - whole)
+            yield whole, Tail(width - whole)
 
 
 def changed(key: Index) -> Condition:

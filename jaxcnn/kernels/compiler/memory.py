@@ -3,9 +3,11 @@
 from typing import Generic, TypeVar
 
 from jaxcnn.kernels.compiler.function import compute, current, perform
-from jaxcnn.kernels.compiler.scalars import Condition, Index, Size, Value, index
+from jaxcnn.kernels.compiler.processor import target
+from jaxcnn.kernels.compiler.scalars import Condition, Index, Size, Value, index, when
 from jaxcnn.kernels.compiler.vectors import (
     Mask,
+    Tail,
     Vector,
     Words,
     lanes,
@@ -66,6 +68,8 @@ class Pointer(Value):
         stored = f"{vector_of(self._element)} {self._narrowed(values)}"
         if mask is None:
             perform(f"store {stored}, {self}, align 1")
+        elif isinstance(mask, Tail) and not target().has_masked_stores:
+            self._store_in_pieces(stored, mask.count)
         else:
             perform(f"call void {self._masked('store')}({stored}, {self}, {mask})")
 
@@ -104,6 +108,17 @@ class Pointer(Value):
     def add_atomically(self, amount: Size) -> Index:
         """Add to a counter that threads share, and give its value from before."""
         return Index(compute(f"atomicrmw add {self}, {index(amount)} acq_rel"))
+
+    def _store_in_pieces(self, stored: str, count: Index) -> None:
+        """Store the first `count` lanes, in one piece for each bit of that number."""
+        whole = local(lanes(), self.dtype)
+        perform(f"store {stored}, {whole}")
+        for bit in range(lanes().bit_length() - 1):
+            size, rest = 2**bit, count % 2 ** (bit + 1)
+            with when(rest > size - 1):
+                kind = f"<{size} x {self._element}>"
+                piece = compute(f"load {kind}, {whole + (count - rest)}, align 1")
+                perform(f"store {kind} {piece}, {self + (count - rest)}, align 1")
 
     def _masked(self, access: str) -> str:
         return f"@llvm.masked.{access}.{suffix(_SUFFIXES.get(self._element, self._element))}.p0"

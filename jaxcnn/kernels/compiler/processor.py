@@ -32,6 +32,11 @@ class Processor:
         return "llvm.x86.avx512bf16.dpbf16ps.512" if has_one else None
 
     @property
+    def has_masked_stores(self) -> bool:
+        """Whether they are quick. AVX2 has them, but some processors take 20 cycles for one."""
+        return self.lanes == 16
+
+    @property
     def has_huge_pages(self) -> bool:
         return "linux" in self.triple
 

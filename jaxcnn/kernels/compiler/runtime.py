@@ -15,7 +15,7 @@ from ctypes import Structure, c_int64, c_void_p
 import jax
 
 from jaxcnn.kernels.compiler import frame as ffi
-from jaxcnn.kernels.compiler.control import as_long_as, loop, routine, trace_routine, when
+from jaxcnn.kernels.compiler.control import as_long_as, loop, routine, trace_routine
 from jaxcnn.kernels.compiler.frame import Record
 from jaxcnn.kernels.compiler.function import Function, Module, compute, current, perform, tracing
 from jaxcnn.kernels.compiler.memory import Pointer, Variable, local
@@ -29,6 +29,7 @@ from jaxcnn.kernels.compiler.scalars import (
     index,
     maximum,
     minimum,
+    when,
 )
 
 #: Each thread keeps this much scratch memory from its first kernel to its end.

@@ -1,8 +1,10 @@
 """Integers and truth values that are known only when a kernel runs."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import overload
 
-from jaxcnn.kernels.compiler.function import compute, current
+from jaxcnn.kernels.compiler.function import compute, current, perform
 
 
 class Value:
@@ -34,6 +36,14 @@ class Condition(Value):
 
     def choose(self, then: "Size", otherwise: "Size") -> "Index":
         return Index(compute(f"select {self}, {index(then)}, {index(otherwise)}"))
+
+
+@contextlib.contextmanager
+def when(condition: Condition) -> Iterator[None]:
+    inside, after = current().new_name(), current().new_name()
+    perform(f"br {condition}, label %{inside}, label %{after}", f"{inside}:")
+    yield
+    perform(f"br label %{after}", f"{after}:")
 
 
 class Index(Value):

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxcnn.kernels.compiler.function import compute
 from jaxcnn.kernels.compiler.processor import target
-from jaxcnn.kernels.compiler.scalars import Condition, Size, Value, index
+from jaxcnn.kernels.compiler.scalars import Condition, Index, Size, Value, index
 
 
 class _Lanes(Value):
@@ -31,6 +31,14 @@ class Mask(_Lanes):
 
     def any(self) -> Condition:
         return Condition(compute(f"call i1 @llvm.vector.reduce.or.{suffix('i1')}({self})"))
+
+
+class Tail(Mask):
+    """The first `count` lanes, where that is fewer than all."""
+
+    def __init__(self, count: Index) -> None:
+        super().__init__(first_lanes(count).name)
+        self.count = count
 
 
 class Vector(_Lanes):
