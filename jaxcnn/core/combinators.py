@@ -16,6 +16,7 @@ from jaxcnn.core.made_by import MadeBy
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.ops import Merge
 from jaxcnn.core.shapes import PyTree, describe
+from jaxcnn.kernels.concat import concatenate
 from jaxcnn.kernels.dtypes import widen
 
 
@@ -105,7 +106,7 @@ def _add(y: PyTree, other: PyTree) -> PyTree:
 def _concat(outputs: dict[str, PyTree]) -> PyTree:
     if len({shape[:-1] for shape in _shapes(outputs)}) > 1:
         raise LayerError(f"needs shapes that differ only in channels, but got {describe(outputs)}.")
-    return _combine(lambda *arrays: jnp.concatenate(arrays, -1), *outputs.values())
+    return _combine(lambda *arrays: concatenate(arrays), *outputs.values())
 
 
 def _sum(outputs: dict[str, PyTree]) -> PyTree:
@@ -119,10 +120,10 @@ def _product(outputs: dict[str, PyTree]) -> PyTree:
     one_rank = len({len(shape) for shape in shapes}) == 1
     if not one_rank or any(len(set(lengths) - {1}) > 1 for lengths in zip(*shapes, strict=True)):
         raise LayerError(f"needs axes that are equal or of length 1, but got {describe(outputs)}.")
-    return _combine(multiply, *outputs.values())
+    return _combine(_multiply, *outputs.values())
 
 
-def multiply(*arrays: jax.Array) -> jax.Array:
+def _multiply(*arrays: jax.Array) -> jax.Array:
     """The product, in which axes of length 1 broadcast."""
     dtype = jnp.result_type(*arrays)
     if jnp.issubdtype(dtype, jnp.floating):

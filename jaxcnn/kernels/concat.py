@@ -22,6 +22,8 @@ _FEWEST_VALUES, _MOST_PARTS = 2**15, 16
 def concatenate(parts: Sequence[Array]) -> Array:
     suits = 1 < len(parts) <= _MOST_PARTS and len({part.dtype for part in parts}) == 1
     suits = suits and all(map(platform.may_use_kernels, parts))
+    # A kernel's result would not say how it is sharded.
+    suits = suits and not any(jax.typeof(part).sharding.mesh.explicit_axes for part in parts)
     if not suits or sum(part.size for part in parts) < _FEWEST_VALUES:
         return jnp.concatenate(parts, -1)
     function = Concatenation(tuple(part.shape[-1] for part in parts))

@@ -28,8 +28,7 @@ from jaxcnn.kernels.compiler import (
 from jaxcnn.kernels.dtypes import widen
 from jaxcnn.kernels.paired import Arrays, Shapes
 from jaxcnn.kernels.stream.images import is_ragged
-from jaxcnn.kernels.stream.partials import SHORT_SUM, Partials, Total
-from jaxcnn.kernels.stream.sinks import accumulate
+from jaxcnn.kernels.stream.partials import SHORT_SUM, Partials, Total, accumulate
 from jaxcnn.kernels.stream.source import Runs
 
 _PER_PIXEL = "x", "y", "d_x", "d_y"

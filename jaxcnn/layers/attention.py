@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcnn.core import ops
-from jaxcnn.core.combinators import multiply, serial
+from jaxcnn.core.combinators import serial
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer, Params, Sketch, State, factory
 from jaxcnn.core.mode import Mode
 from jaxcnn.core.settings import require_int
 from jaxcnn.core.shapes import PyTree
 from jaxcnn.kernels.dtypes import wide_dtype
+from jaxcnn.kernels.gate import gated
 from jaxcnn.layers.base import on_array, require_float, require_rank
 from jaxcnn.layers.dense import contract, dense
 from jaxcnn.layers.pool import global_avg_pool
@@ -42,7 +43,7 @@ def squeeze_excite(
         gates = serial(global_avg_pool(keep_axes=True), reduce=reduce, expand=dense(channels, gate))
 
         def apply(params: Params, state: State, x: Array, mode: Mode) -> tuple[Array, State]:
-            return multiply(x, gates.apply(params, state, x, mode)[0]), {}
+            return gated(jnp.asarray(x), gates.apply(params, state, x, mode)[0]), {}
 
         return Layer(gates.init, apply, "squeeze_excite")
 

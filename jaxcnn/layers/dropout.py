@@ -11,7 +11,8 @@ from jaxcnn.core.deferred import finish
 from jaxcnn.core.layer import Layer, factory
 from jaxcnn.core.settings import require_number
 from jaxcnn.core.shapes import PyTree
-from jaxcnn.kernels.dtypes import wide_dtype, widen
+from jaxcnn.kernels.dtypes import wide_dtype
+from jaxcnn.kernels.gate import gated
 from jaxcnn.kernels.masks import keep_mask
 from jaxcnn.layers.base import Shape, random, require_float, require_rank
 from jaxcnn.layers.fusion import fusing, pending
@@ -59,7 +60,9 @@ def _masking(op: ops.Dropout, mask_shape: Callable[[Shape], Shape]) -> Layer:
         boost = 1 / jnp.where(kept > 0, kept, 1)
         if op.unit == "value":
             return pending(x).dropout(key, rate, boost)
-        keep = keep_mask(key, rate, mask_shape(x.shape))
-        return jnp.where(keep, widen(finish(x)) * boost, 0).astype(x.dtype)
+        factors = jnp.where(keep_mask(key, rate, mask_shape(x.shape)), boost, 0)
+        if x.ndim > 1:
+            factors = jnp.broadcast_to(factors, (*factors.shape[:-1], x.shape[-1]))
+        return gated(finish(x), factors, drops=True)
 
     return fusing(random(drop, op=op, check=lambda x: mask_shape(require_float(x).shape)))

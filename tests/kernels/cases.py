@@ -16,6 +16,7 @@ from jaxcnn.kernels.block import Block
 from jaxcnn.kernels.chain import Chain, join_operands
 from jaxcnn.kernels.compiler import host, kernel, processor
 from jaxcnn.kernels.conv import Convolution, rule
+from jaxcnn.kernels.gate import Gate
 from jaxcnn.kernels.masks import mask_seed
 from jaxcnn.kernels.pool import Pool
 from jaxcnn.kernels.stream.prologue import Prologue
@@ -138,7 +139,10 @@ def prologues(activations=SMOOTH, skip=False):
 
 
 def operands_for(function, shape, dtype=jnp.float32):
-    """Arrays for a `Block`, a `Chain` or a `LayerNorm` whose input has `shape`."""
+    """Arrays for a `Block`, a `Chain`, a `Gate` or a `LayerNorm` whose input has `shape`."""
+    if isinstance(function, Gate):
+        gate = normal(shape[0], *(1 for _ in shape[1:-1]), shape[-1], seed=1)
+        return {"x": (1 + normal(*shape)).astype(dtype), "gate": gate}
     if isinstance(function, Chain):
         first, middle = function.first, function.first.output_shape(shape)
         own = operands_for(first, shape, dtype)

@@ -17,6 +17,7 @@ from jaxcnn.kernels.block import Block, Measure
 from jaxcnn.kernels.chain import Chain
 from jaxcnn.kernels.compiler import kernel, machine
 from jaxcnn.kernels.compiler.function import current
+from jaxcnn.kernels.gate import Gate
 from jaxcnn.kernels.layer_norm import LayerNorm
 from jaxcnn.kernels.pool import Pool
 from jaxcnn.kernels.stream.prologue import Prologue
@@ -168,6 +169,8 @@ EACH_KIND = [
     pool_case(_square_pool(7, 3, 2, "max"), 21, Prologue(dropout=True)),
     pool_case(_square_pool(5, 2, 2, "mean"), 3, dtype=jnp.float16),
     Case(Block(Prologue("batch", group_size=3, skip=True, activation="silu")), (37, 21)),
+    Case(Gate(), (2, 301, 21)),
+    LayerCase(jc.parallel(jc.identity(), jc.identity()), (3, 301, 21)),
     Case(Measure(3), (37, 21)),
     Case(LayerNorm("gelu"), (3, 5, 21)),
     LayerCase(jc.upsample(2, "linear"), (2, 3, 5, 21)),

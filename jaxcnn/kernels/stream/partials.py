@@ -4,8 +4,9 @@ Each task sums its own part, and the parts are then added in a fixed order. So t
 depend on how many threads there are, or on which took what.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from jaxcnn.kernels.compiler import (
     Index,
@@ -87,6 +88,27 @@ def masked_vectors(width: Index) -> Iterator[tuple[Index, Mask]]:
     """A loop over a short row. Masking every vector halves the code."""
     for start in loop(width, step=lanes()):
         yield start, first_lanes(width - start)
+
+
+def accumulate(total: Pointer, term: Vector, mask: Mask | None) -> None:
+    total.store(total.load(mask) + term, mask)
+
+
+def clear(rows: Sequence[Pointer], width: Index, ragged: bool) -> None:
+    for row in rows:
+        for channel, mask in vectors_in(width, ragged):
+            (row + channel).store(vector(0), mask)
+
+
+@contextlib.contextmanager
+def adding_to(
+    rows: Sequence[Pointer], channel: Index, mask: Mask | None
+) -> Iterator[list[Variable[Vector]]]:
+    """Sums in registers, which are added to their rows at the end."""
+    totals = [Variable(vector(0)) for _ in rows]
+    yield totals
+    for row, total in zip(rows, totals, strict=True):
+        accumulate(row + channel, total.value, mask)
 
 
 class Total:

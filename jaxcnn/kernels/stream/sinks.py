@@ -1,8 +1,7 @@
 """Where a kernel's sums go, a box at a time: to its output, or back through its prologue."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 from jaxcnn.kernels.compiler import (
@@ -10,14 +9,12 @@ from jaxcnn.kernels.compiler import (
     Index,
     Mask,
     Pointer,
-    Variable,
     Vector,
     as_vector,
     index,
     loop,
     routine,
     shared,
-    vector,
     vectors_in,
     when,
 )
@@ -26,6 +23,8 @@ from jaxcnn.kernels.stream.partials import (
     Moments,
     Partials,
     add_up,
+    adding_to,
+    clear,
     group_mean,
     masked_vectors,
     spread_over_group,
@@ -192,27 +191,6 @@ def add_bias(values: Image, bias: Pointer, box: Box, ragged: bool) -> None:
     _store(values, values, bias, None, box.extent, box.width, ragged=ragged)
 
 
-def accumulate(total: Pointer, term: Vector, mask: Mask | None) -> None:
-    total.store(total.load(mask) + term, mask)
-
-
-def _clear(rows: Sequence[Pointer], width: Index, ragged: bool) -> None:
-    for row in rows:
-        for channel, mask in vectors_in(width, ragged):
-            (row + channel).store(vector(0), mask)
-
-
-@contextlib.contextmanager
-def _adding_to(
-    rows: Sequence[Pointer], channel: Index, mask: Mask | None
-) -> Iterator[list[Variable[Vector]]]:
-    """Sums in registers, which are added to their rows at the end."""
-    totals = [Variable(vector(0)) for _ in rows]
-    yield totals
-    for row, total in zip(rows, totals, strict=True):
-        accumulate(row + channel, total.value, mask)
-
-
 @routine
 def _store(
     target: Image | None,
@@ -238,11 +216,11 @@ def _store(
             for channel, mask in vectors_in(width, ragged):
                 first = biased(values.data + channel, bias_at(channel, mask), mask)
                 (pivots + channel).store(first, mask)
-            _clear(sums, width, ragged)
+            clear(sums, width, ragged)
     for strip, channel, mask in strips((target, values), extent, width, ragged):
         offset = bias_at(channel, mask)
         pivot = None if pivots is None else (pivots + channel).load(mask)
-        with _adding_to(sums, channel, mask) as totals:
+        with adding_to(sums, channel, mask) as totals:
             for to, value in strip:
                 y = biased(value, offset, mask)
                 if to is not None:
@@ -267,12 +245,12 @@ def _backward(
 ) -> None:
     d_x, d_skip, sums, pulls, slope_sum = results
     rows = [*(sums or ()), *([] if slope_sum is None else [slope_sum])]
-    _clear(rows, width, ragged)
+    clear(rows, width, ragged)
     for strip, channel, mask in strips((d_x, d_skip, gradient, x, skip), extent, width, ragged):
         formula = Formula(prologue, settings, channel, mask)
         if pulls:
             mean_pull, var_pull = ((pull + channel).load(mask) for pull in pulls)
-        with _adding_to(rows, channel, mask) as totals:
+        with adding_to(rows, channel, mask) as totals:
             for to_x, to_skip, given, value, added in strip:
                 g = formula.backward(given.load(mask), value, added)
                 if slope_sum is not None:
