@@ -15,10 +15,11 @@ from jaxcnn.core.contract import require_only
 from jaxcnn.core.deferred import defer, finish, like
 from jaxcnn.core.errors import LayerError, inside
 from jaxcnn.core.fingerprint import fingerprint
-from jaxcnn.core.layer import Layer, Params, State, as_layer, output_shape
+from jaxcnn.core.layer import Apply, Layer, Params, State, as_layer, output_shape
 from jaxcnn.core.made_by import MadeBy
 from jaxcnn.core.mode import MissingKeyError, Mode, eval_mode, fold
 from jaxcnn.core.printing import format_value
+from jaxcnn.core.repeats import is_unchanged, shared_traces
 from jaxcnn.core.shapes import PyTree
 
 _NESTED = "inside a JAX transformation, such as lax.scan, lax.cond or vmap"
@@ -71,6 +72,9 @@ def container(
     Without `init_children`, it must call each child once, and take shapes in place of arrays.
     """
     settings = made_by.settings
+    applies = {name: child.apply for name, child in children.items()}
+    if isinstance(op, ops.Serial):
+        applies |= shared_traces(children)
 
     def init(key: Array, x: PyTree) -> tuple[Params, State]:
         trees = (init_children or _init_in_turn)(children, wire, key, x)
@@ -79,7 +83,7 @@ def container(
         return _without_empty(params), _without_empty(state)
 
     def apply(params: Params, state: State, x: PyTree, mode: Mode) -> tuple[PyTree, State]:
-        call = _Calls(children, params, dict(state), mode)
+        call = _Calls(children, applies, params, dict(state), mode)
         y = wire(children, call, x, mode)
         require_only("params", params, children)
         require_only("state", state, children)
@@ -135,6 +139,7 @@ class _Calls:
     """The `Call` of one `apply`. It gives each call its own key, and the child's latest state."""
 
     children: Mapping[str, Layer]
+    applies: Mapping[str, Apply]
     params: Params
     state: State
     mode: Mode
@@ -153,7 +158,7 @@ class _Calls:
         given = defer(x) if child.fuses else finish(x)
         with inside(name), jax.named_scope(name):
             try:
-                y, updated = child.apply(self.params.get(name, {}), state, given, mode)
+                y, updated = self.applies[name](self.params.get(name, {}), state, given, mode)
             except MissingKeyError as error:
                 if is_nested:
                     error.problem = (
@@ -163,17 +168,13 @@ class _Calls:
                 raise
             if not is_nested:
                 self.state[name] = updated
-            elif not _is_unchanged(state, updated):
+            elif not is_unchanged(state, updated):
                 raise LayerError(
                     f"updates its state {_NESTED}, where the update would be lost. Use a Python "
                     f"loop, jnp.where or jc.remat instead, or a layer with no state.",
                     child.kind,
                 )
         return y
-
-
-def _is_unchanged(state: State, updated: State) -> bool:
-    return list(map(id, jax.tree.leaves(state))) == list(map(id, jax.tree.leaves(updated)))
 
 
 def _automatic_names(layers: Iterable[Layer]) -> list[str]:
