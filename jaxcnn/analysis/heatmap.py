@@ -72,7 +72,8 @@ def _color_range(cells: list[Configuration], score: str) -> tuple[dict[str, Any]
     means = np.array([cell.mean(score) for cell in cells])
     usual = means <= _BLOWN_UP * np.nanmedian(means)
     scale = score_scale(list(itertools.compress(cells, usual)), score)
-    return {"norm": scale, "vmax": means[usual].max()}, means[usual].max() < np.nanmax(means)
+    top = float(means[usual].max())
+    return {"norm": scale, "vmax": top}, top < float(np.nanmax(means))
 
 
 def _draw_cells(

@@ -32,7 +32,9 @@ class SettingAxis:
         """Without a `name` it has one place, for a sweep of nothing but seeds and folds."""
         self.name = name or ""
         self._texts = found.labels(name) if name else dict.fromkeys(found.trials, "")
-        values = {self._texts.get(t, _ABSENT): t.config.get(self.name) for t in found.trials}
+        values: dict[str, Any] = {
+            self._texts.get(t, _ABSENT): t.config.get(self.name) for t in found.trials
+        }
         numbers = sorted((value, label) for label, value in values.items() if _is_number(value))
         others = [label for label, value in values.items() if not _is_number(value)]
         self.labels = [label for _, label in numbers] + others
