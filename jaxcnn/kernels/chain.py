@@ -19,6 +19,7 @@ from jaxcnn.kernels.pool.cpu import pool_box
 from jaxcnn.kernels.stream.images import Box, Image, Ints, is_ragged
 from jaxcnn.kernels.stream.sinks import Output, add_bias
 from jaxcnn.kernels.stream.source import Source
+from jaxcnn.kernels.window import is_fixed
 
 _MOST_WEIGHTS, _MOST_CHANNELS = 140_000, 1024
 _THEN = "then_"
@@ -34,7 +35,8 @@ def can_follow(first: Block, second: Block, x: Any) -> bool:
         conv = first.operation
         return second.operation.is_tiled and conv.window.taps > 1 and not conv.transposed
     if isinstance(second.operation, Convolution):
-        repays_copying = math.prod(first.output_shape(x.shape)[:-1]) > FEW_PIXELS
+        pixels = math.prod(first.output_shape(x.shape)[:-1])
+        repays_copying = is_fixed(pixels) and pixels > FEW_PIXELS
         return (
             repays_copying
             and x.dtype == jnp.float32
