@@ -122,6 +122,8 @@ def global_max_pool(*, keep_axes: bool = False) -> Layer:
 
     def maximum(x: Array) -> Array:
         axes = _spatial_axes(x)
+        if not is_fixed(x.shape[1:-1]):  # JAX may not see that their product is positive.
+            return x.max(axes, keepdims=keep_axes)
         y = first_max(x.reshape(x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1]))
         return jnp.expand_dims(y, axes) if keep_axes else y
 

@@ -54,6 +54,8 @@ def enlarge(size: int) -> Layer:
     """Stretch each side that is shorter than `size` to that, as an adaptive pool does."""
 
     def stretch(x: Array, mode: Mode) -> Array:
+        if all(side >= size for side in x.shape[1:-1]):
+            return x
         sides = tuple(max(size, side) for side in x.shape[1:-1])
         return adaptive_avg_pool(sides).apply({}, {}, x, mode)[0]
 
