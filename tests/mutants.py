@@ -97,6 +97,24 @@ MUTANTS = [
         "io/test_files.py -k dtypes_and_shapes",
     ),
     (
+        "io/onnx/folding.py",
+        "gain, shift - mean * gain",
+        "gain, shift - mean",
+        "io/onnx/test_layers.py -k resnet",
+    ),
+    (
+        "io/onnx/kernels.py",
+        '("LSTM", (0, 3, 1, 2))',
+        '("LSTM", (0, 1, 2, 3))',
+        "io/onnx/test_layers.py -k carry",
+    ),
+    (
+        "io/onnx/rules/products.py",
+        '"SAME_UPPER"',
+        '"SAME_LOWER"',
+        "io/onnx/test_free_size.py -k same_padding",
+    ),
+    (
         "io/state_dict.py",
         "(is_pytorchs or not are_sorted)",
         "True",

@@ -31,14 +31,17 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
 
 def evaluate(equation: JaxprEqn, inputs: list[Value]) -> list[Value] | None:
     """The equation's results as constants, if they can be known now."""
-    name, types = equation.primitive.name, [var.aval for var in equation.outvars]
+    name = equation.primitive.name
+    types: list[Any] = [var.aval for var in equation.outvars]
+    if all(0 in one.shape for one in types):  # Runtimes get some empty tensors' shapes wrong.
+        return [Value.like(one, np.zeros([int(n != 0) for n in one.shape])) for one in types]
     if name in _NEVER or equation.effects or any(value.constant is None for value in inputs):
         return None
     are_numbers = all(isinstance(value.dtype, np.dtype) for value in inputs)
     if are_numbers and name in _IN_NUMPY:
         with np.errstate(all="ignore"):
             results = [_IN_NUMPY[name](*(value.constant for value in inputs), **equation.params)]
-    elif not is_fixed([one.shape for one in (*inputs, *types)]):  # type: ignore[attr-defined]
+    elif not is_fixed([one.shape for one in (*inputs, *types)]):
         return None
     elif are_numbers and name == "reshape" and equation.params["dimensions"] is None:
         results = [_whole(inputs[0], inputs[0].dtype).reshape(equation.params["new_sizes"])]

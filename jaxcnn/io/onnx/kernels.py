@@ -1,6 +1,7 @@
 """Our kernels that ONNX has an operator for. Any other is translated from its plain form."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -30,7 +31,8 @@ _CELLS: dict[type, tuple[str, tuple[int, ...]]] = {
 def standard_form(inputs: list[Value], *, step: Any, names: tuple[str, ...]) -> Callable[..., Any]:
     """A function that gives the results of a use of `paired_p`."""
     values = dict(zip(names, inputs, strict=True))
-    form = _choose(step, values) if inputs[0].dtype == jnp.float32 else None
+    is_floats = inputs[0].dtype == jnp.float32
+    form = _choose(step, values) if is_floats else None
     if form is None:
         return functools.partial(plainly, step=step, names=names)
 
@@ -85,8 +87,10 @@ def _group_norm(block: Block, epsilon: float, operands: Arrays) -> Arrays:
     if block.prologue.group_size == 1 and x.ndim > 2:
         return _after_norm(block, operands, norm(x, scale, shift, result=x, channels_first=True))
     # ONNX's own group norm is newer than our opset.
-    groups, by_channel = x.shape[-1] // block.prologue.group_size, jnp.moveaxis(x, -1, 1)
-    rows = by_channel.reshape(x.shape[0], groups, -1)
+    batch, *size, channels = x.shape
+    group_size, by_channel = block.prologue.group_size, jnp.moveaxis(x, -1, 1)
+    groups = channels // group_size
+    rows = by_channel.reshape(batch, groups, group_size * math.prod(size[:1]), *size[1:])
     rows = norm(rows, jnp.ones(groups, x.dtype), jnp.zeros(groups, x.dtype), result=rows)
     y = jnp.moveaxis(rows.reshape(by_channel.shape), 1, -1)
     return _after_norm(block, operands, y * scale + shift)

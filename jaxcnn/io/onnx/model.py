@@ -39,7 +39,7 @@ def serialize(
     if classes is not None:
         _require_one_for_each_logit(classes, traced.outputs)
     try:
-        graph = _translate(traced, weights, x)
+        proto = _translate(traced, weights, x)
     except Untranslatable as error:
         path, layer = _layer_in(model, error.scope)
         problem = (
@@ -48,16 +48,15 @@ def serialize(
         )
         raise LayerError(problem, layer.kind, path) from error.__cause__
 
-    opsets = [onnx.helper.make_opsetid("", OPSET)]
-    proto = onnx.helper.make_model_gen_version(graph, opset_imports=opsets, producer_name="jaxcnn")
     if classes is not None:
         onnx.helper.set_model_props(proto, {"classes": json.dumps(list(classes))})
     content = proto.SerializeToString()
+    del proto  # The checker makes a copy of its own.
     onnx.checker.check_model(content, full_check=True)
     return content
 
 
-def _translate(traced: Traced, weights: tuple[PyTree, PyTree], x: PyTree) -> onnx.GraphProto:
+def _translate(traced: Traced, weights: tuple[PyTree, PyTree], x: PyTree) -> onnx.ModelProto:
     translator = Translator(RULES)
     graph, tensors = translator.graph, translator.tensors
     input_names = [graph.new_name(name) for name in _names(x, "input")]
@@ -74,7 +73,7 @@ def _translate(traced: Traced, weights: tuple[PyTree, PyTree], x: PyTree) -> onn
     for number, (name, array) in enumerate(zip(input_names, traced.inputs, strict=True)):
         value = Value.like(array)
         # NumPy has no bfloat16, so most callers could not give one.
-        given = array if array.dtype == jnp.float16 else value
+        given = array if array.dtype in (jnp.float16, jnp.float64) else value
         inputs.append(declare(name, given, size_names))
         for size in traced.sizes:
             if size.rule and size.places[0][0] == number:
@@ -86,9 +85,16 @@ def _translate(traced: Traced, weights: tuple[PyTree, PyTree], x: PyTree) -> onn
     _name_outputs(graph, [tensors.whole(value) for value in results], output_names)
     outputs = [declare(n, y, size_names) for n, y in zip(output_names, results, strict=True)]
     require_room(sum(array.nbytes for array in graph.constants.values()))
-    arrays = [onnx.numpy_helper.from_array(array, name) for name, array in graph.constants.items()]
     rules = "; ".join(size.rule for size in traced.sizes if size.rule)
-    return onnx.helper.make_graph(graph.nodes, "model", inputs, outputs, arrays, rules or None)
+    proto = onnx.helper.make_model_gen_version(
+        onnx.helper.make_graph(graph.nodes, "model", inputs, outputs, doc_string=rules or None),
+        opset_imports=[onnx.helper.make_opsetid("", OPSET)],
+        producer_name="jaxcnn",
+    )
+    # The weights go in last, since each `make_` function copies what it is given.
+    for name, constant in graph.constants.items():
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(constant, name))
+    return proto
 
 
 def _names(tree: PyTree, role: str) -> list[str]:

@@ -1,5 +1,6 @@
 """From a jaxpr to one flat run of steps, with its calls inlined and its constants worked out."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -65,6 +66,9 @@ def _outputs(equation: JaxprEqn, inputs: list[Value], scope: str) -> list[Value]
         if resize := resizing.recognise(equation):
             body = trace(resize, inputs)
         return inline(body, inputs, scope)
+    if name == "call_hi_primitive":  # One that JAX itself lowers to simpler ones.
+        lower = functools.partial(equation.primitive.to_lojax, **params)
+        return inline(trace(lower, inputs), inputs, scope)
     if name == "cond" and inputs[0].number is not None:
         return inline(params["branches"][inputs[0].number], inputs[1:], scope)
     if _changes_nothing(name, inputs, outputs[0]):

@@ -53,7 +53,7 @@ def trace_model(
         inputs = _with_free_sizes(examples, sizes)
         # A new function each time, or JAX would reuse a trace.
         traced = jax.make_jaxpr(lambda *trees: forward(*trees), return_shape=True)
-        jaxpr, outputs = traced(weights, structure.unflatten(inputs))
+        jaxpr, outputs = traced(weights, jax.tree.unflatten(structure, inputs))
         return Traced(jaxpr, inputs, outputs, sizes)
 
     batches = _share([{0: "batch"} if one.ndim else {} for one in examples], examples)
@@ -77,7 +77,19 @@ def trace_model(
         )
     with contextlib.suppress(Exception):
         return trace([*batches, *sizes])
-    return trace([*batches, *(_widest(size, lambda s: trace([*batches, s])) for size in sizes)])
+    sizes = [_widest(size, lambda one: trace([*batches, one])) for size in sizes]
+    try:
+        return trace([*batches, *sizes])
+    except Exception as error:
+        raise _not_free(" and ".join(size.name for size in sizes), error) from error
+
+
+def _not_free(names: str, error: Exception) -> ValueError:
+    reason = str(error).partition("\n")[0]
+    return ValueError(
+        f"free_size needs a model that JAX can trace at any {names}, such as one with "
+        f"jc.global_avg_pool in place of jc.flatten. This one gave: {reason}"
+    )
 
 
 def _size_names(x: Any) -> dict[int, str]:
@@ -125,10 +137,7 @@ def _widest(size: FreeSize, trace: Callable[[FreeSize], Traced]) -> FreeSize:
     divisors = (n for n in range(1, size.example + 1) if size.example % n == 0)
     multiple = next((n for n in divisors if works(n, size.example)), None)
     if multiple is None:
-        raise ValueError(
-            f"free_size needs a model that works at any {size.name}, such as one with "
-            f"jc.global_avg_pool in place of jc.flatten. With it free: {errors[0]}"
-        ) from errors[0]
+        raise _not_free(size.name, errors[0]) from errors[0]
     lengths = range(multiple, size.example, multiple)
     if not lengths or works(multiple, multiple):
         return replace(size, multiple=multiple, least=multiple)

@@ -23,8 +23,8 @@ class Value:
 
     @classmethod
     def like(cls, array: Any, constant: Any = None, label: str = "") -> "Value":
-        """A value of `array`'s type. Half precision becomes float32, which every runtime has."""
-        dtype = np.dtype(np.float32) if array.dtype in (jnp.bfloat16, jnp.float16) else array.dtype
+        """A value of `array`'s type. All floats become float32, which every runtime has."""
+        dtype = np.dtype(np.float32) if jnp.issubdtype(array.dtype, jnp.floating) else array.dtype
         if constant is not None and isinstance(dtype, np.dtype):  # A random key's is not.
             constant = np.asarray(constant, dtype)
         return cls(tuple(array.shape), dtype, constant=constant, label=label)

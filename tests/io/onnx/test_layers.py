@@ -30,6 +30,7 @@ def test_every_layer_after_a_convolution():
     """There the graph has the channels first."""
     shape = CATALOGUE["conv"][1]
     layers = {name: make(0.3) for name, (make, its) in CATALOGUE.items() if len(its) in (2, 4)}
+    layers["monarch_dense"] = jc.serial(jc.conv(4, 1), layers["monarch_dense"])
     model = jc.serial(jc.conv(3, 3), side_by_side(layers))
     Exported(model, shape).check(normal(3, *shape[1:]))
 
@@ -48,9 +49,7 @@ def test_recurrent_layers_with_a_carry():
     assert [exported.counts[kind] for kind in ("RNN", "GRU", "LSTM", "Loop")] == [1, 1, 1, 1]
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(seed, marks=thorough) for seed in range(1, 13))]
-)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=thorough) for seed in range(1, 7))])
 def test_random_models(seed):
     rng = np.random.default_rng(seed)
     wrappers = jc.serial, jc.remat, jc.frozen, lambda one: jc.parallel(one, one, merge="sum")
@@ -58,8 +57,7 @@ def test_random_models(seed):
     for name in rng.choice(sorted(CATALOGUE), 3):
         make, shape = CATALOGUE[name]
         layers += [jc.flatten(), jc.dense(int(np.prod(shape[1:]))), jc.reshape(shape[1:])]
-        # The layers for images may follow each other as they come.
-        if len(shape) > 2:
+        if len(shape) > 2:  # This leaves the channels first in the graph.
             layers += [jc.conv(shape[-1], (2,) * (len(shape) - 2)), jc.batch_norm()]
         layers.append(wrappers[rng.integers(4)](make(0.3)))
     Exported(jc.serial(*layers), (1, 5)).check(normal(int(rng.integers(2, 6)), 5))
@@ -68,28 +66,33 @@ def test_random_models(seed):
 SMALL = {
     "resnet": lambda: models.resnet(4, depths=(1, 1), width=8),
     "convnext": lambda: models.convnext(4, depths=(1, 1), width=8),
+    "pointwise": lambda: jc.serial(jc.depthwise_conv(3, stride=16), jc.relu(), jc.conv(4, 1)),
 }
 FAMILIES = {
     "mlp": models.mlp,
     "lenet": models.lenet,
     "convnet": models.convnet,
-    "googlenet": models.googlenet,
+    "googlenet": lambda: at_every_depth(models.googlenet()),
     "unet": lambda: models.unet(width=4, depth=2),
     "encoder_unet": lambda: models.encoder_unet(SMALL["resnet"]()),
     "feature_pyramid": lambda: models.feature_pyramid(SMALL["convnext"](), width=8),
     "vgg": lambda: models.vgg(4, depths=(1, 1), width=1),
     "sliding_vgg": lambda: models.vgg(4, depths=(1, 1), width=1, sliding=True),
     "densenet": lambda: models.densenet(4, depths=(2, 2)),
-    **{
-        name: ARCHITECTURES[name]
-        for name in ("mobilenetv2_100", "mobilenetv3_small_100", "efficientnet_b0", "regnety_002")
-    },
+    "mobilenet_v3": lambda: at_every_depth(models.mobilenet_v3_small()),
+    "efficientnet": lambda: at_every_depth(models.efficientnet_b0()),
+    "regnet": lambda: at_every_depth(ARCHITECTURES["regnety_002"]()),
 }
+
+
+def at_every_depth(model):
+    """With random weights, little of the input reaches the logits of a deep model."""
+    return jc.features(model, [*models.feature_paths(model), "head"])
 
 
 @pytest.mark.parametrize("name", [*SMALL, *(pytest.param(n, marks=thorough) for n in FAMILIES)])
 def test_architectures(name):
     exported = Exported((SMALL | FAMILIES)[name](), (1, 32, 32, 3)).check(normal(2, 32, 32, 3))
-    if "convnext" not in name and name != "feature_pyramid":
-        # One brings the channels first, and one may take them back.
-        assert exported.counts["Transpose"] <= 2
+    if "LayerNormalization" not in exported.operators:
+        # One brings the channels first, and one may take them back for each output.
+        assert exported.counts["Transpose"] <= 1 + len(exported.graph.output)

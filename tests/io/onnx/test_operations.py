@@ -62,6 +62,7 @@ OPERATIONS = {
         *(f(x) for f in (jnp.exp2, jnp.expm1, jnp.sign, jnp.ceil, lax.erf, lax.erfc, jnp.square)),
         *(f(abs(x)) for f in (jnp.log, jnp.log2, jnp.log10, jnp.log1p, lax.rsqrt, jnp.sqrt)),
         *(f(jnp.tanh(x) / 2) for f in (jnp.tan, jnp.arcsin, jnp.arccos, jnp.arctanh)),
+        *(jnp.sinc(x), jnp.polyval(np.float32([1, -2, 3]), x)),
         *(x**3, (abs(x) + 1) ** -2, abs(x) ** 0.3, 2**x, 1 - x, x % 0.7, x // 0.7),
         *(jnp.log1p(1e-9 * x) * 1e9, jnp.expm1(1e-9 * x) * 1e9, jnp.arctan2(x, x[:, ::-1])),
         *(lax.round(whole(x) / 2), jnp.round(whole(x) / 2), lax.clamp(-x * x, x, 0.5)),
@@ -83,6 +84,7 @@ OPERATIONS = {
         *(whole(x) & 5, whole(x) | 2, ~whole(x), (x > 0) ^ (x > 1), (x != 0) & ~(x <= 1)),
         *((x > 1).any(1), (x > -1).all((1, 2)), (x > 0).sum(), jnp.where(x > 0, x > 1, x < -1)),
         *(jax.nn.relu(whole(x, jnp.int8)), jax.nn.one_hot(whole(x), 4), x.astype(bool)),
+        jnp.pad(whole(x, jnp.int16), 1),
         *(pixels(x) >> 4, whole(x) >> 1, whole(x) << 2, (x > 0).argmax(1), (x > 0).cumsum(2)),
     ],
     "shapes": lambda x: [
@@ -91,6 +93,7 @@ OPERATIONS = {
         *(jnp.concatenate([x, x[:, :1] * 0 + 1], 1), jnp.stack([x, -x], 2), jnp.split(x, [1], 2)),
         *(jnp.tile(x, (2, 1, 2, 1)), jnp.repeat(x, 2, -1), jnp.roll(x, 2, 1), jnp.flip(x, (0, 2))),
         *(jnp.pad(x, [(0, 0), (1, 2), (2, 0), (0, 0)], mode) for mode in ("reflect", "wrap")),
+        *(jnp.pad(x, [(0, 0), (1, 0), (0, 2), (0, 0)], "edge"), x[:, :0], x[:, :0].sum(1)),
         *(jnp.pad(x, 1, constant_values=2), lax.pad(x, 1.0, [(0, 0, 0), (-1, 2, 1)] * 2)),
         *(jnp.unstack(x, axis=3), jnp.ones_like(x), jnp.triu(x), jnp.diagonal(x, 0, 1, 2)),
         *(jnp.broadcast_to(x[:, :1], x.shape).sum(1), jnp.arange(x.shape[0]), jnp.ones(2), x, x),
@@ -113,6 +116,7 @@ OPERATIONS = {
         *(x.cumsum(1), lax.cumsum(x, 3, reverse=True), x.cumprod(2), lax.cummax(x, 1)),
         *(lax.top_k(x, 2), jnp.sort(x, 1), jnp.argsort(whole(x), 2), jnp.median(x, 1)),
         jnp.argsort(whole(x), 1, descending=True),
+        jnp.searchsorted(np.float32([-1, 0, 2]), x),
         jnp.lexsort([x, whole(x / 3).astype(x.dtype)], 2),
     ],
     "products": lambda x: [
@@ -154,8 +158,22 @@ OPERATIONS = {
 }
 
 
-@pytest.mark.parametrize("first", [jc.identity(), jc.max_pool(1)], ids=["last", "first"])
-@pytest.mark.parametrize("name", OPERATIONS)
-def test_with_channels(name, first):
-    model = jc.serial(first, jc.elementwise(OPERATIONS[name]))
+def check(name, before):
+    model = jc.serial(before, jc.elementwise(OPERATIONS[name]))
     Exported(model, (1, 5, 6, 3)).check(normal(4, 5, 6, 3))
+
+
+QUICK = "indexing", "activations", "control"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.thorough) for n in OPERATIONS]
+)
+def test_where_the_graph_has_channels_first(name):
+    check(name, jc.max_pool(1))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["shapes", "indexing", "products"])
+def test_where_the_graph_has_channels_last(name):
+    check(name, jc.identity())

@@ -139,6 +139,11 @@ def _log1p(x: Array, **_: Any) -> Array:
     return jnp.where((near == 1) | (x == jnp.inf), x, jnp.log(near) * (x / (near - 1)))
 
 
+def _polynomial(x: Array, *coefficients: Array, result: Any, **_: Any) -> Array:
+    total = functools.reduce(lambda total, lower: total * x + lower, reversed(coefficients))
+    return jnp.broadcast_to(total, result.shape)
+
+
 def _atan2(y: Array, x: Array, **_: Any) -> Array:
     angle = jnp.where(x == 0, jnp.sign(y) * (math.pi / 2), jnp.arctan(y / x))
     return angle + jnp.where(x < 0, jnp.where(y < 0, -math.pi, math.pi), 0)
@@ -187,6 +192,9 @@ EXPANSIONS: Expansions = {
     "log1p": _log1p,
     "erfc": lambda x, **_: 1 - lax.erf(x),
     "atan2": _atan2,
+    "sinpi": lambda x, **_: jnp.sin(math.pi * (x - 2 * jnp.round(x / 2))),
+    "cospi": lambda x, **_: jnp.cos(math.pi * (x - 2 * jnp.round(x / 2))),
+    "polynomial": _polynomial,
     "shift_left": functools.partial(_shift, "LEFT"),
     "shift_right_logical": functools.partial(_shift, "RIGHT"),
     "shift_right_arithmetic": _shift_keeping_sign,

@@ -117,7 +117,7 @@ def _scatter(
 ) -> Array:
     if reduction == "none" and update_jaxpr is not None and update_jaxpr.eqns:
         raise NotImplementedError("a function to apply")
-    numbers = dimension_numbers
+    numbers: Any = dimension_numbers
     single = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     windows = [updates.shape[axis] for axis in numbers.update_window_dims]
     # Gathering the places' own numbers says where each update goes. One outside goes to a spare.

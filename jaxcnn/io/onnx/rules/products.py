@@ -24,7 +24,7 @@ def _our_convolution(translator: Translator, step: Step) -> None:
     if problems or direction is not Direction.OUTPUT:
         solve = functools.partial(xla.solve, direction=direction, conv=conv)
         for _ in range(problems):
-            solve = jax.vmap(solve)  # type: ignore[assignment]
+            solve = jax.vmap(solve)
         translator.expand(step, lambda a, b, **_: solve(a, b))
     elif conv.is_dense and (x.ndim == 2 or translator.tensors.order([x], x.ndim)[-1] == x.ndim - 1):
         translator.expand(step, _dense)

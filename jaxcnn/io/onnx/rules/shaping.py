@@ -96,7 +96,10 @@ def _stack(*arrays: Array, axis: int, **_: Any) -> Array:
 
 
 def _concatenate(*arrays: Array, dimension: int, result: Any, **_: Any) -> Array:
-    return operator("Concat", *arrays, result=result, axis=Axes(dimension))
+    parts = [array for array in arrays if array.shape[dimension] != 0]
+    if len(parts) == 1:
+        return parts[0]
+    return operator("Concat", *parts, result=result, axis=Axes(dimension))
 
 
 def _tile(x: Array, *, reps: tuple, result: Any, **_: Any) -> Array:
@@ -121,6 +124,8 @@ def pad(x: Array, margins: dict[int, tuple[Any, Any]], value: Any) -> Array:
     margins = {axis: pair for axis, pair in margins.items() if tuple(pair) != (0, 0)}
     if not margins:
         return x
+    if x.itemsize == 2:  # Runtimes pad no 16-bit integers.
+        return pad(x.astype(jnp.int32), margins, value).astype(x.dtype)
     lows, highs = zip(*margins.values(), strict=True)
     result = shaped(x, {axis: x.shape[axis] + sum(pair) for axis, pair in margins.items()})
     fill = jnp.asarray(value, x.dtype)
