@@ -72,6 +72,7 @@ STARTS = ("start-small", "start-mixup", "start-mobilenet", "start-residual")
 #: The libraries that run each workload.
 WORKLOADS = {
     "fashion": ["jaxcnn", "torch"],
+    "speedrun": ["jaxcnn", "torch"],
     "sweep-small": ["jaxcnn", "torch"],
     "sweep-small-vmap": ["jaxcnn", "flax"],
     "sweep-tiny": ["jaxcnn", "torch"],

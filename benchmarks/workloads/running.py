@@ -1,8 +1,10 @@
 """What a worker does for a workload."""
 
 import importlib
+import json
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -16,6 +18,11 @@ def write_inputs(directory: str, workloads: list[str]) -> dict:
 
     folder = Path(directory)
     needed = {SEARCHES[name].data if name in SEARCHES else name for name in workloads}
+    if "speedrun" in needed:
+        from examples.speedrun import Recipe
+
+        needed.add("fashion")
+        (folder / "recipe.json").write_text(json.dumps(Recipe()._asdict()))
     for name, load in (("digits", jc.data.digits), ("fashion", jc.data.fashion_mnist)):
         if name in needed:
             (a, b), (c, d) = (data := load()).train, data.test
@@ -48,6 +55,9 @@ def work(library: str, workload: str, directory: str, seed: int) -> dict:
         run, arguments = module.first_epoch, (workload,)
     elif workload == "fashion":
         run, arguments = module.fashion, (dict(np.load(folder / "fashion.npz")), seed)
+    elif workload == "speedrun":
+        recipe = SimpleNamespace(**json.loads((folder / "recipe.json").read_text()))
+        run, arguments = module.speedrun, (dict(np.load(folder / "fashion.npz")), recipe, seed)
     else:
         run, arguments = getattr(module, workload.replace("-", "_")), (folder / "pictures",)
     began, cpu_before = time.perf_counter(), time.process_time()

@@ -11,6 +11,7 @@ from benchmarks import networks
 from benchmarks.runners.jaxcnn_runner import build
 from benchmarks.worker import peak_megabytes
 from benchmarks.workloads import FASHION, LOADER_BATCH, LOADER_SIZE, LOADER_WORKERS
+from examples import speedrun as example
 
 KEY = jax.random.key(0)
 
@@ -31,6 +32,11 @@ def fashion(arrays, seed):
         callback=lambda run: bool(run.history["val_accuracy"][-1] >= FASHION.goal),
     )
     return FASHION.outcome([float(accuracy) for accuracy in run.history["val_accuracy"]])
+
+
+def speedrun(arrays, recipe, seed):
+    train, test = ((arrays[f"{part}_x"], arrays[f"{part}_y"]) for part in ("train", "test"))
+    return {"accuracy": example.speedrun(train, test, recipe, seed)}
 
 
 def sweep(search, data, validation):

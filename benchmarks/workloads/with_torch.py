@@ -6,7 +6,7 @@ import torch
 
 from benchmarks import networks
 from benchmarks.runners.torch_runner import DEVICE, build, channels_first
-from benchmarks.workloads import FASHION, LOADER_BATCH, LOADER_SIZE, LOADER_WORKERS
+from benchmarks.workloads import FASHION, LOADER_BATCH, LOADER_SIZE, LOADER_WORKERS, torch_speedrun
 
 
 def _tensors(x, y):
@@ -52,6 +52,13 @@ def fashion(arrays, seed):
         if accuracies[-1] >= FASHION.goal:
             break
     return FASHION.outcome(accuracies)
+
+
+def speedrun(arrays, recipe, seed):
+    torch.manual_seed(seed)
+    train, test = (_tensors(arrays[f"{part}_x"], arrays[f"{part}_y"]) for part in ("train", "test"))
+    batches = [_shuffled(len(train[1]), recipe.batch_size) for _ in range(recipe.epochs)]
+    return {"accuracy": torch_speedrun.speedrun(train, test, recipe, torch.cat(batches))}
 
 
 def sweep(search, data, validation):
