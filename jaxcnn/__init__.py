@@ -75,7 +75,7 @@ from jaxcnn.training.fit import fit
 from jaxcnn.training.run import DivergenceError, Run
 from jaxcnn.training.step import TrainState, trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "DivergenceError",
