@@ -141,8 +141,8 @@ MUTANTS = [
     ),
     (
         "kernels/compiler/control.py",
-        "first_lanes(width - whole)",
-        "first_lanes(width - whole + 1)",
+        "Tail(width - whole)",
+        "Tail(width - whole + 1)",
         "kernels/test_guards.py -k strays",
     ),
     (
@@ -174,6 +174,24 @@ MUTANTS = [
         "for spare in range(MOST_ROWS)",
         "for spare in range(0)",
         "kernels/test_guards.py -k strays",
+    ),
+    (
+        "kernels/conv/depthwise.py",
+        "place - target * run.stride",
+        "place - target",
+        "kernels/test_conv.py -k depthwise_runs",
+    ),
+    (
+        "kernels/gate.py",
+        "where(gate.equals(0), 0,",
+        "where(gate < 0, 0,",
+        "kernels/test_gate.py -k dropped",
+    ),
+    (
+        "core/repeats.py",
+        "state if updated is None else updated",
+        "state",
+        "core/test_repeats.py -k own",
     ),
     ("kernels/conv/stencil.py", "exact = causal or ", "exact = ", "kernels/test_conv.py -k future"),
     ("kernels/conv/xla.py", "-1).swapaxes(-1, -3)", "-1)", "kernels/test_conv.py -k plain_forms"),
@@ -240,8 +258,8 @@ MUTANTS = [
     ),
     (
         "layers/dropout.py",
-        "widen(finish(x)) * boost",
-        "widen(finish(x))",
+        "mask_shape(x.shape)), boost, 0)",
+        "mask_shape(x.shape)), 1.0, 0)",
         "layers/test_cases.py -k coarse_dropout",
     ),
     (
