@@ -10,8 +10,9 @@ from jaxcnn.analysis.figures import Figure, draw_by_epoch, draw_by_step, make_pa
 from jaxcnn.analysis.heatmap import heatmap
 from jaxcnn.analysis.report import class_names, report
 from jaxcnn.analysis.sweep_plots import scores, sweep_curves
+from jaxcnn.core.settings import require_int
 from jaxcnn.sweeps.results import Sweep
-from jaxcnn.training.labels import check_labels
+from jaxcnn.training.decisions import Reader
 from jaxcnn.training.run import Run
 
 __all__ = [
@@ -57,7 +58,7 @@ def curves(result: Run | Sweep) -> Figure:
 def filters(kernel: ArrayLike, most: int = 64) -> Figure:
     """A 2-D convolution's filters: in colour for three inputs, and else averaged over inputs."""
     weights = _array("kernel", kernel, 4, "(height, width, in, out)")
-    tiles = np.moveaxis(weights, -1, 0)[:most]
+    tiles = np.moveaxis(weights, -1, 0)[: require_int("most", most)]
     tiles = tiles if tiles.shape[-1] == 3 else tiles.mean(-1, keepdims=True)
     peaks = np.abs(tiles).max((1, 2, 3), keepdims=True)
     return _gallery(0.5 + tiles / np.where(peaks > 0, 2 * peaks, 1), 0.7)[0]
@@ -65,12 +66,9 @@ def filters(kernel: ArrayLike, most: int = 64) -> Figure:
 
 def feature_maps(maps: ArrayLike, most: int = 32) -> Figure:
     """One sample's activations `(height, width, channels)`, each channel on its own scale."""
-    channels = np.moveaxis(
-        _array("maps", maps, 3, "(height, width, channels) of one sample"), -1, 0
-    )
-    return _gallery(
-        [_pixels(channel[..., None], stretch=True) for channel in channels[:most]], 1.0
-    )[0]
+    values = _array("maps", maps, 3, "(height, width, channels) of one sample")
+    channels = np.moveaxis(values, -1, 0)[: require_int("most", most)]
+    return _gallery([_pixels(channel[..., None], stretch=True) for channel in channels], 1.0)[0]
 
 
 def overlay(images: ArrayLike, heat: ArrayLike, titles: Names = None) -> Figure:
@@ -118,8 +116,13 @@ def confusion_matrix(
 def mistakes(
     images: ArrayLike, outputs: ArrayLike, labels: ArrayLike, classes: Names = None, most: int = 16
 ) -> Figure:
-    """The wrongly classified images whose true class got the least probability."""
-    pictures, (logits, truth, names) = _images(images), _judged(outputs, labels, classes)
+    """The wrongly classified images whose true class got the least probability.
+
+    `outputs` has a logit for each class, or a single one for the classes 0 and 1.
+    """
+    require_int("most", most)
+    pictures, (logits, truth) = _images(images), _logits_and_classes(outputs, labels)
+    names = class_names(classes, logits.shape[1])
     _require_count(pictures, labels=truth)
     odds = np.exp(logits - logits.max(-1, keepdims=True))
     odds /= odds.sum(-1, keepdims=True)
@@ -177,13 +180,13 @@ def _array(name: str, value: ArrayLike, rank: int, axes: str) -> np.ndarray:
     return array if array.dtype == np.uint8 else array.astype(np.float32)
 
 
-def _judged(outputs: ArrayLike, labels: ArrayLike, classes: Names) -> tuple[Any, Any, list[str]]:
-    logits = _array("outputs", outputs, 2, "(N, classes)")
-    truth = _array("labels", labels, 1, "(N,)")
-    _require_count(logits, labels=truth)
-    check_labels(logits, truth)
-    names = [str(name) for name in class_names(classes, logits.shape[1])]
-    return logits.astype(np.float32), truth.astype(int), names
+def _logits_and_classes(outputs: ArrayLike, labels: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """For each sample, a logit for each class and the number of its true class."""
+    rows = np.expand_dims(outputs, 1) if np.ndim(outputs) == 1 else outputs
+    logits = _array("outputs", rows, 2, "(N, classes)")
+    blocks = list(Reader(multilabel=False).read_in_blocks(logits, np.asarray(labels)))
+    actual = np.concatenate([block.actual for block in blocks])
+    return np.concatenate([block.logits for block in blocks]), actual.argmax(1)
 
 
 def _require_count(samples: np.ndarray, **others: Any) -> None:

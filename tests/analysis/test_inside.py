@@ -146,6 +146,29 @@ def texts(figure):
     return [text.get_text() for text in figure.findobj(lambda artist: hasattr(artist, "get_text"))]
 
 
+@pytest.mark.parametrize(
+    ("outputs", "labels"),
+    [
+        ([[-3.0], [3.0], [-1.0]], [0, 0, 1]),
+        ([-3.0, 3.0, -1.0], [[0], [0], [1]]),
+        ([[3.0, 0.0], [0.0, 3.0], [1.0, 0.0]], [[1, 0], [1, 0], [0, 1]]),
+    ],
+)
+def test_mistakes_takes_a_single_logit_and_one_hot_labels(outputs, labels):
+    figure = jc.plot.mistakes(np.zeros((3, 2, 2, 1)), outputs, labels, ["no", "yes"])
+    assert [axes.get_title() for axes in figure.axes] == ["yes 95%\nis no", "no 73%\nis yes"]
+
+
+def test_galleries_refuse_a_negative_count():
+    images = np.zeros((2, 2, 2, 1))
+    with pytest.raises(ValueError, match="most must be"):
+        jc.plot.filters(images, most=-1)
+    with pytest.raises(ValueError, match="most must be"):
+        jc.plot.feature_maps(images[0], most=-1)
+    with pytest.raises(ValueError, match="most must be"):
+        jc.plot.mistakes(images, np.eye(2), [1, 0], most=-1)
+
+
 def test_plots_show_the_right_things_and_keep_names_as_text():
     names, images = ["$\\oops$", "[b]", "_c"], blobs(4)[0]
     outputs, labels = np.array([[9, 0, 0], [0, 1, 0], [5, 0, 0], [0, 0, 1]]), np.array([0, 0, 1, 2])
