@@ -1,10 +1,11 @@
 """Pieces that several architectures share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jaxcnn.core.combinators import serial
 from jaxcnn.core.layer import Layer
+from jaxcnn.core.settings import require_int
 from jaxcnn.layers.activations import relu
 from jaxcnn.layers.conv import conv
 from jaxcnn.layers.dense import dense
@@ -18,6 +19,11 @@ def classifier(body: Layer, classes: int) -> Layer:
 def numbered(name: str, layers: Iterable[Layer]) -> dict[str, Layer]:
     """The layers as `name_1`, `name_2` and so on."""
     return {f"{name}_{number}": layer for number, layer in enumerate(layers, start=1)}
+
+
+def checked_depths(depths: Sequence[int], least: int = 0) -> list[int]:
+    """Each stage's number of blocks."""
+    return [require_int("Each of depths", depth, least) for depth in depths]
 
 
 def conv_norm(

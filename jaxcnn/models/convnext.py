@@ -12,7 +12,7 @@ from jaxcnn.layers.dense import dense
 from jaxcnn.layers.dropout import drop_path
 from jaxcnn.layers.norm import layer_norm, layer_scale
 from jaxcnn.layers.pool import global_avg_pool
-from jaxcnn.models.blocks import classifier
+from jaxcnn.models.blocks import checked_depths, classifier, numbered
 
 
 def convnext(
@@ -43,7 +43,8 @@ def convnext(
         return serial(*halve, *(block(features, sum(depths[:index]) + n) for n in range(depth)))
 
     stem = serial(conv(width, 4, stride=4, padding="valid"), norm)
-    stages = {f"stage_{index + 1}": stage(index, depth) for index, depth in enumerate(depths)}
+    depths = checked_depths(depths)
+    stages = numbered("stage", (stage(index, depth) for index, depth in enumerate(depths)))
     return classifier(serial(stem=stem, **stages, pool=global_avg_pool(), norm=norm), classes)
 
 

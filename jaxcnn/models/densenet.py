@@ -9,7 +9,7 @@ from jaxcnn.layers.conv import conv
 from jaxcnn.layers.norm import batch_norm
 from jaxcnn.layers.pool import avg_pool, global_avg_pool, max_pool
 from jaxcnn.layers.shaping import identity
-from jaxcnn.models.blocks import classifier, conv_unit, numbered
+from jaxcnn.models.blocks import checked_depths, classifier, conv_unit, numbered
 
 
 def densenet(classes: int = 1000, *, depths: Sequence[int], growth: int = 32) -> Layer:
@@ -27,7 +27,7 @@ def densenet(classes: int = 1000, *, depths: Sequence[int], growth: int = 32) ->
         **conv_unit(channels, 7, relu(), stride=2).children, pool=max_pool(3, stride=2, padding=1)
     )
     stages: list[Layer] = []
-    for depth in depths:
+    for depth in checked_depths(depths):
         parts = {}
         if stages:
             channels //= 2

@@ -8,7 +8,7 @@ from jaxcnn.core.layer import Layer
 from jaxcnn.layers.activations import relu
 from jaxcnn.layers.attention import squeeze_excite
 from jaxcnn.layers.pool import global_avg_pool
-from jaxcnn.models.blocks import classifier, conv_unit, numbered
+from jaxcnn.models.blocks import checked_depths, classifier, conv_unit, numbered
 
 #: Each stage's blocks, each stage's channels, and the channels in a group.
 Design = tuple[Sequence[int], Sequence[int], int]
@@ -71,7 +71,7 @@ def regnet(
             parts |= {f"block_{number}": block(features, features, 1), f"act_{number}": relu()}
         return serial(**parts)
 
-    stem = 32
+    stem, depths = 32, checked_depths(depths, least=1)
     stages = [stage(*sizes) for sizes in zip([stem, *widths[:-1]], widths, depths, strict=True)]
     body = serial(
         stem=conv_unit(stem, 3, relu(), stride=2),

@@ -10,7 +10,7 @@ from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer
 from jaxcnn.layers.activations import relu
 from jaxcnn.layers.pool import global_avg_pool, max_pool
-from jaxcnn.models.blocks import classifier, conv_norm, conv_norm_relu
+from jaxcnn.models.blocks import checked_depths, classifier, conv_norm, conv_norm_relu, numbered
 
 
 def resnet(
@@ -54,7 +54,8 @@ def resnet(
         stem = serial(*conv_norm_relu(width, 3))
     else:
         stem = serial(*conv_norm_relu(width, 7, 2), max_pool(3, stride=2, padding=1))
-    stages = {f"stage_{index + 1}": stage(index, depth) for index, depth in enumerate(depths)}
+    depths = checked_depths(depths, least=1)
+    stages = numbered("stage", (stage(index, depth) for index, depth in enumerate(depths)))
     return classifier(serial(stem=stem, **stages, pool=global_avg_pool()), classes)
 
 

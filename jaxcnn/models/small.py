@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 
 from jaxcnn.core.combinators import serial
 from jaxcnn.core.layer import Layer
+from jaxcnn.core.settings import require_int
 from jaxcnn.layers.activations import relu, tanh
 from jaxcnn.layers.conv import conv
 from jaxcnn.layers.dense import dense
@@ -40,6 +41,7 @@ def convnet(
     norm: bool = False,
 ) -> Layer:
     """For each width, `depth` 3×3 convolutions and a max pool; then a dense layer and dropout."""
+    require_int("depth", depth, least=0)
 
     def stage(width: int) -> Layer:
         unit = conv_norm_relu(width, 3) if norm else [conv(width, 3), relu()]

@@ -17,7 +17,7 @@ from jaxcnn.layers.norm import batch_norm
 from jaxcnn.layers.patches import patches
 from jaxcnn.layers.pool import adaptive_avg_pool, global_avg_pool, max_pool
 from jaxcnn.layers.shaping import flatten
-from jaxcnn.models.blocks import classifier
+from jaxcnn.models.blocks import checked_depths, classifier, numbered
 
 
 def vgg(
@@ -37,10 +37,12 @@ def vgg(
     """
 
     def stage(index: int, depth: int) -> Layer:
-        unit = [conv(width * min(2**index, 8), 3), *[batch_norm()] * norm, relu()]
+        convolution = conv(width * min(2**index, 8), 3)
+        unit = [convolution, batch_norm(), relu()] if norm else [convolution, relu()]
         return serial(*unit * depth, max_pool(2))
 
-    stages = {f"stage_{index + 1}": stage(index, depth) for index, depth in enumerate(depths)}
+    depths = checked_depths(depths)
+    stages = numbered("stage", (stage(index, depth) for index, depth in enumerate(depths)))
     hidden = [dense(64 * width), relu(), dropout(rate)]
     if sliding:
         neck = serial(enlarge(7), patches(7), *hidden * 2, global_avg_pool())

@@ -130,6 +130,22 @@ def test_skips_and_stochastic_depth():
     assert models.mobilenet_v3_small()["body/stage_1/block_1"].op == ops.Serial()
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: models.resnet(depths=(1, 0)),
+        lambda: models.regnet(depths=(0,), widths=(8,), group_width=8),
+        lambda: models.convnext(depths=(-1,)),
+        lambda: models.densenet(depths=(-1,)),
+        lambda: models.vgg(depths=(1.5,)),
+        lambda: models.convnet(depth=-1),
+    ],
+)
+def test_a_depth_that_cannot_be_built_is_refused(build):
+    with pytest.raises(jc.LayerError, match=r"depths? must be an integer"):
+        build()
+
+
 def test_epsilon_reaches_every_norm():
     layers = walk(models.mobilenet_v3_large(epsilon=1e-3))
     assert {layer.op.epsilon for _, layer in layers if layer.kind == "batch_norm"} == {1e-3}
