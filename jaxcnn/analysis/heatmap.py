@@ -97,7 +97,9 @@ def _draw_cells(
         if cell is cells[0] and cell.scored:
             axes.fill(*corners, fill=False, color="red", linewidth=2, clip_on=False, zorder=3)
         text = _cell_text(cell, score) if max(means.shape) <= _MOST_CELLS_WITH_TEXT else ""
-        if text := f"{text} ×".strip() if cell.failed else text:
+        if cell.failed:
+            text = f"{text} ×".strip()
+        if text:
             color = "white" if math.isfinite(mean) and image.norm(mean) < 0.6 else "black"
             axes.text(column, row, text, ha="center", va="center", color=color, size=8)
     columns.draw_evenly(axes, "x")

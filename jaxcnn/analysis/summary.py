@@ -10,7 +10,7 @@ from jaxcnn.analysis.flops import count_flops
 from jaxcnn.analysis.receptive import receptive_fields
 from jaxcnn.core import ops
 from jaxcnn.core.layer import Layer, afresh, as_layer, init_shapes, output_shape
-from jaxcnn.core.mode import Mode, eval_mode
+from jaxcnn.core.mode import eval_mode
 from jaxcnn.core.paths import flatten_paths, join, leaves_under, walk
 from jaxcnn.core.shapes import PyTree, abstract, describe
 from jaxcnn.core.taps import call_shapes, thaw
@@ -102,13 +102,8 @@ def summary(model: Layer, x: PyTree) -> Summary:
 
 
 def _flops(layer: Layer, x: PyTree) -> int:
-    return count_flops(
-        jax.make_jaxpr(afresh(layer.apply))(*init_shapes(layer, x), x, _mode()).jaxpr
-    )
-
-
-def _mode() -> Mode:
-    return eval_mode(jax.random.key(0))
+    arguments = *init_shapes(layer, x), x, eval_mode(jax.random.key(0))
+    return count_flops(jax.make_jaxpr(afresh(layer.apply))(*arguments).jaxpr)
 
 
 def _size(tree: PyTree) -> int:

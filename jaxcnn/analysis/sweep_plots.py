@@ -193,10 +193,8 @@ def _repeats(axis: SettingAxis, configurations: list[Configuration]) -> bool:
 def _panel_inches(axis: SettingAxis, second: SettingAxis | None) -> tuple[float, float]:
     width, height = 3.8, 3.2
     if not axis.is_numeric:
-        width, height = (
-            max(width, min(7, 0.25 * len(axis.labels))),
-            height + 0.7 * axis.label_inches,
-        )
+        width = max(width, min(7, 0.25 * len(axis.labels)))
+        height += 0.7 * axis.label_inches
     if second:
         columns = math.ceil(len(second.labels) / _LEGEND_ROWS)
         width += max(columns * (0.6 + second.label_inches), INCHES_PER_CHARACTER * len(second.name))

@@ -70,11 +70,9 @@ def parallel(
         outputs = {name: call(name, x) for name in children}
         if merge != "sum":
             outputs = {name: finish(y) for name, y in outputs.items()}
-        return (
-            _combine(afresh(merge), *outputs.values())
-            if callable(merge)
-            else _MERGES[merge](outputs)
-        )
+        if callable(merge):
+            return _combine(afresh(merge), *outputs.values())
+        return _MERGES[merge](outputs)
 
     op = ops.Branches(merge) if callable(merge) else ops.Parallel(merge)
     return container(MadeBy(parallel, {"merge": merge}), op, children, wire)

@@ -216,9 +216,9 @@ def _credited(
     assert result is not None
 
     def again(other: Layer) -> Layer:
-        return (
-            _credited(other, made_by, arguments) if same_but_for_children(other, result) else other
-        )
+        if same_but_for_children(other, result):
+            return _credited(other, made_by, arguments)
+        return other
 
     def with_replaced_children() -> list[str]:
         before = {name: repr(child) for name, child in result.children.items()}

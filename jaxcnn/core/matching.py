@@ -16,6 +16,8 @@ from jaxcnn.core.mode import is_key
 from jaxcnn.core.paths import flatten_paths, join, rewrite_leaves, unflatten_paths
 from jaxcnn.core.shapes import PyTree
 
+_MISFIT = "The weights do not fit the model"
+
 
 def with_weights(layer: Layer, params: Params, state: State) -> Layer:
     """The same layer, whose `init` gives copies of these weights whatever its key.
@@ -46,7 +48,7 @@ def with_weights(layer: Layer, params: Params, state: State) -> Layer:
 
     model = rewrite_leaves(as_layer(layer), hold)
     if problems := _differences(needed, checked | flatten_paths(unclaimed)):
-        raise LayerError(f"The weights do not fit the model: {problems}", "with_weights")
+        raise LayerError(f"{_MISFIT}: {problems}", "with_weights")
     return model
 
 
@@ -141,7 +143,9 @@ def one_tree(params: Params, state: State) -> dict[str, Any]:
     return first | second
 
 
-def check_weights(model: Layer, params: Params, state: State, x: PyTree, complaint: str) -> None:
+def check_weights(
+    model: Layer, params: Params, state: State, x: PyTree, complaint: str = _MISFIT
+) -> None:
     """Refuse trees that are not `model`'s. Without `x`, sizes that depend on it are not checked."""
     given = flatten_paths({"params": params, "state": state})
     if x is None:

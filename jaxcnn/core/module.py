@@ -104,7 +104,8 @@ def _name(children: Mapping[str, Any]) -> tuple[Keywords, dict[str, Any]]:
             attributes[keyword] = list(members)
         else:
             members, attributes[keyword] = {keyword: given}, keyword
-        if taken := members.keys() & named.keys() or {keyword} & {"mode"}:
+        taken = {"mode"} if keyword == "mode" else members.keys() & named.keys()
+        if taken:
             raise LayerError(f"cannot name a child {min(taken)!r}: the name is taken.", "module")
         named |= members
     return attributes, named

@@ -32,7 +32,7 @@ def run_tapped(
     """The model's output, with `tap` after the layers at `paths` and nothing fused."""
     for path in paths:
         layer_at(model, path)
-    check_weights(model, params, state, x, "The weights do not fit the model")
+    check_weights(model, params, state, x)
 
     def attach(path: str, layer: Layer) -> Layer:
         return layer if path not in paths and layer.children else tapped(path, layer)

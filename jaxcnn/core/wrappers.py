@@ -38,9 +38,9 @@ def frozen(layer: Layer) -> Layer:
                 f"layer, move them with jc.transfer."
             )
         leaves = flatten_paths(lax.stop_gradient(state))
-        own = flatten_paths(init_shapes(inner, x)[0])
-        weights = unflatten_paths({path: leaf for path, leaf in leaves.items() if path in own})
-        rest = unflatten_paths({path: leaf for path, leaf in leaves.items() if path not in own})
+        param_paths = flatten_paths(init_shapes(inner, x)[0])
+        weights = unflatten_paths({p: leaf for p, leaf in leaves.items() if p in param_paths})
+        rest = unflatten_paths({p: leaf for p, leaf in leaves.items() if p not in param_paths})
         return inner.apply(weights, rest, x, Mode(False, mode.key))[0], dict(state)
 
     return wrapper(frozen, ops.Frozen(), inner, init, apply)

@@ -80,7 +80,7 @@ def to_torch(
                [4.]], dtype=float32)}
     """
     model = as_layer(model)
-    check_weights(model, params, state, x, "The weights do not fit the model")
+    check_weights(model, params, state, x)
     leaves = one_tree(params, state)
     filled: Tensors = {}
     for match in _match(model, x, like, modules):

@@ -60,12 +60,10 @@ class Block:
                 y += lax.broadcast_to_rank(operands["bias"], y.ndim)
         elif self.operation:
             y = self.operation.plain(y)
-        moments = (
-            dict(zip(("y_mean", "y_var"), plain_moments(widen(y.astype(dtype))), strict=True))
-            if self.measures
-            else {}
-        )
-        return {"y": y.astype(dtype), **moments}
+        results = {"y": y.astype(dtype)}
+        if self.measures:
+            results["y_mean"], results["y_var"] = plain_moments(widen(results["y"]))
+        return results
 
     def shapes(self, x: Any, saving: bool) -> Shapes:
         y = jax.ShapeDtypeStruct(self.output_shape(x.shape), x.dtype)
@@ -82,9 +80,9 @@ class Block:
     def output_shape(self, shape: Ints) -> Ints:
         if isinstance(self.operation, Convolution):
             return (shape[0], *self.operation.output_size, self.operation.outputs)
-        return (
-            (shape[0], *self.operation.window.output_size, shape[-1]) if self.operation else shape
-        )
+        if self.operation:
+            return (shape[0], *self.operation.window.output_size, shape[-1])
+        return shape
 
     def forward(self, operands: Arrays, saving: bool) -> Arrays:
         shape, operation = operands["x"].shape, self.operation

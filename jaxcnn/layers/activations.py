@@ -50,7 +50,7 @@ def elementwise(fn: Callable[[Array], Array], *, op: ops.Op | None = None) -> La
         [[2.0]]
     """
     if is_factory(fn):
-        as_layer(fn)
+        as_layer(fn)  # Raises, and says to call it.
     if not callable(fn):
         raise TypeError(f"elementwise needs a function, but got {format_value(fn):.80}.")
     if op is None:

@@ -197,10 +197,8 @@ def _convolution(
     def forward(params: Params, x: Array) -> PyTree:
         x, window = place(x)
         inputs, features = x.shape[-1], params["kernel"].shape[-1]
-        transposed, precision = (
-            isinstance(op, ops.ConvTranspose),
-            jax.config.jax_default_matmul_precision,
-        )
+        transposed = isinstance(op, ops.ConvTranspose)
+        precision = jax.config.jax_default_matmul_precision
         convolution = Convolution(window, inputs, features, groups or inputs, transposed, precision)
         return pending(x).window(convolution, **params)
 

@@ -23,6 +23,7 @@ from jaxcnn.core.mode import Mode
 from jaxcnn.core.settings import require_int
 from jaxcnn.core.shapes import PyTree
 from jaxcnn.kernels.conv import Convolution
+from jaxcnn.kernels.dtypes import wide_dtype
 from jaxcnn.layers.activations import elementwise
 from jaxcnn.layers.base import (
     Initializer,
@@ -94,7 +95,7 @@ def matmul(x: Array, kernel: Array) -> Array:
 
 def contract(subscripts: str, x: Array, kernel: Array) -> Array:
     """`einsum` in `x`'s dtype, with sums in at least float32."""
-    wide = jnp.float32 if x.dtype.itemsize < 4 else x.dtype
+    wide = wide_dtype(x.dtype)
     product = jnp.einsum(subscripts, x, jnp.asarray(kernel, x.dtype), preferred_element_type=wide)
     return product.astype(x.dtype)
 

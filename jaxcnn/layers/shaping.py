@@ -50,7 +50,8 @@ def reshape(shape: Sequence[int]) -> Layer:
 
     def rearrange(x: Array) -> Array:
         values = math.prod(x.shape[1:])
-        solved = [values // -math.prod(sizes) if n == -1 else n for n in sizes]
+        given = math.prod(n for n in sizes if n != -1)
+        solved = [values // given if n == -1 else n for n in sizes]
         if math.prod(solved) != values:
             raise LayerError(f"cannot give that shape to samples of {x.shape[1:]}.")
         return x.reshape(x.shape[0], *solved)

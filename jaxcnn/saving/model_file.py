@@ -84,7 +84,7 @@ def save(
     except RecursionError:
         raise ValueError(f"A model file may nest {MOST_LEVELS // 2} deep, at most.") from None
     require_within_limits(details)
-    check_weights(model, params, state, None, "The weights do not fit the model")
+    check_weights(model, params, state, None)
     if isinstance(preprocess, Layer):
         check_weights(preprocess, {}, {}, None, "preprocess has weights, so put it in the model")
     one_tree(params, state)  # `with_weights` will need a path of its own for each.
@@ -119,7 +119,7 @@ def load_model(path: PathLike, layers: Factories | None = None) -> SavedModel:
     try:
         require_within_limits({name: details.get(name) for name in ("model", "preprocess")})
         model, preprocess = reader.layer(details["model"]), reader.value(details.get("preprocess"))
-        check_weights(model, params, state, None, "The weights do not fit the model")
+        check_weights(model, params, state, None)
         return SavedModel(with_weights(model, params, state), params, state, classes, preprocess)
     except ValueError as error:
         raise LayerError(f"Cannot load the model in {path}. {error}") from error

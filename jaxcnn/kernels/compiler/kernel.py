@@ -37,9 +37,8 @@ class _Kernel(Function):
         super().__init__(optimised=False)
         self.sizes: list[int] = []
         self.tables: list[tuple[int, Sequence[int]]] = []
-        self.scratch_values = self.shared_values = self.tasks = self.most_tasks = self.loops = (
-            self.multiplications
-        ) = 0
+        self.scratch_values = self.shared_values = 0
+        self.loops = self.tasks = self.most_tasks = self.multiplications = 0
         self.shared = Pointer("null")
         with tracing(self):
             self.counters = Pointer("%counters", "int64")
