@@ -1,4 +1,4 @@
-"""From a model to its description, which JSON can hold. `docs/model-files.md` gives the form."""
+"""From a model to its description, which JSON can hold. `docs/file-format.md` gives the form."""
 
 import dataclasses
 import functools
