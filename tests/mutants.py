@@ -481,6 +481,18 @@ MUTANTS = [
         "()",
         "training/test_compiled.py -k todays_values",
     ),
+    (
+        "analysis/plot.py",
+        "actual.argmax(1)",
+        "actual.argmin(1)",
+        "analysis/test_inside.py -k logit",
+    ),
+    (
+        "models/resnet.py",
+        "checked_depths(depths, least=1)",
+        "checked_depths(depths)",
+        "models/test_architectures.py -k cannot_be_built",
+    ),
 ]
 
 

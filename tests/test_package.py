@@ -78,3 +78,29 @@ def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
     for block in blocks:
         exec(compile(block, page.name, "exec"), names)
     assert names["jc"] is jc
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_the_manuals_links_resolve():
+    def resolves(page, link):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = [
+        (page, link)
+        for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+        for link in re.findall(r"\]\(([^)\s]+)\)", prose(page))
+        if "://" not in link
+    ]
+    assert links
+    assert [(page.name, link) for page, link in links if not resolves(page, link)] == []
