@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcnn.core.settings import require_int
 from jaxcnn.data.bad_files import count_cores, find_unreadable, refuse
 from jaxcnn.data.classes import named_labels
 from jaxcnn.data.images import ImageReader
@@ -69,6 +70,7 @@ class ImageFolder:
 
         With `balanced`, a pass has as many samples as without, and draws each class equally often.
         """
+        require_int("seed", seed, least=0)
         threads = count_cores() if workers is None else workers
         for name, value in (("batch_size", batch_size), ("workers", threads)):
             if not isinstance(value, int | np.integer) or value < 1:
@@ -87,7 +89,8 @@ class ImageFolder:
 
     def subset(self, rows: Any) -> "ImageFolder":
         """The pictures at the positions `rows`, or where it is true."""
-        chosen = np.arange(len(self))[np.asarray(rows)]
+        # NumPy takes an empty list for floats, which cannot index.
+        chosen = np.arange(len(self))[np.asarray(rows, None if np.size(rows) else int)]
         if not len(chosen):
             raise ValueError("The subset has no pictures.")
         return replace(

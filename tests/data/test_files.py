@@ -163,6 +163,14 @@ def test_a_balanced_stream_draws_each_class_equally_in_every_batch(tmp_path):
     assert jc.predict(jc.identity(), {}, {}, stream)[:, 0, 0, 0].tolist() == list(range(60))
 
 
+def test_a_stream_needs_a_seed_and_a_subset_needs_rows(paths):
+    data = jc.data.image_files(paths, range(len(paths)), 4)
+    with pytest.raises(ValueError, match="seed must be an integer"):
+        data.stream(2, seed=None)
+    with pytest.raises(ValueError, match="no pictures"):
+        data.subset([])
+
+
 def test_multi_label_rows_are_balanced_by_their_rarest_label(paths):
     data = jc.data.image_files(paths, [[1, 0]] * 5 + [[1, 1]], 4)
     assert shades(data.stream(6, balanced=True)).count(5) == 3
