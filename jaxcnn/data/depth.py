@@ -15,6 +15,8 @@ Range = tuple[float, float]
 _BITS_PER_SAMPLE, _PHOTOMETRIC, _PLANAR, _SAMPLE_FORMAT = 258, 262, 284, 339  # TIFF's tags
 _WHITE_IS_ZERO, _SEPARATE_PLANES, _SIGNED = 0, 2, 2
 _DEEP_COLOUR = re.compile(r"(RGB[AaX]?|CMYK|LA);16([BLN])")
+#: By the start of Pillow's raw mode.
+_SHALLOW_WHITES = {"L;2": 3, "L;4": 15}
 #: A picture that stays below this level of 255 is too dark to have been meant so.
 _DARK = 32
 _FEW_LEVELS = 128
@@ -56,6 +58,11 @@ def unpacker(image: Any) -> str:
     """How a file that is not yet loaded packs its pixels: Pillow's raw mode, such as `L;4`."""
     arguments = image.tile[0].args if getattr(image, "tile", None) else ""
     return str(arguments[0] if arguments and isinstance(arguments, tuple) else arguments)
+
+
+def shallow_white(image: Any) -> int | None:
+    """The highest value of a file of 2-bit or 4-bit greys, which Pillow stretches to 255."""
+    return _SHALLOW_WHITES.get(unpacker(image)[:3])
 
 
 def _by_bit_depth(values: np.ndarray, white: int) -> np.ndarray:

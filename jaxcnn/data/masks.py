@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcnn.data.depth import has_deep_colour, netpbm_white, unpacker
+from jaxcnn.data.depth import has_deep_colour, netpbm_white, shallow_white
 from jaxcnn.data.images import Frame, ImageReader, open_picture
 from jaxcnn.data.viewing import turn_of, turned, turned_size
 from jaxcnn.io.paths import PathLike
@@ -16,8 +16,6 @@ Color = int | Sequence[int]
 Colors = Sequence[Color] | Mapping[Any, int]
 
 _LOSSY_FORMATS = ("JPEG", "MPO")
-#: The highest value of greys that Pillow stretches to 255, by the start of their raw mode.
-_SHALLOW_WHITES = {"L;2": 3, "L;4": 15}
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +38,7 @@ class MaskReader:
                 )
             if has_deep_colour(opened):
                 raise ValueError("it has 16-bit colour. Save it with one channel")
-            white = _SHALLOW_WHITES.get(unpacker(opened)[:3]) or netpbm_white(opened)
+            white = shallow_white(opened) or netpbm_white(opened)
             mask = self.images.resize(self._upright(opened, frame), "NEAREST")
             if self.colors is None:
                 return _values(mask, white)

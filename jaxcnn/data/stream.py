@@ -100,8 +100,8 @@ class ImageStream:
                 batch = folder.blank(rows)
                 parts = np.array_split(np.arange(len(rows)), min(self.workers, len(rows)))
                 ahead.append((batch, [pool.submit(fill, batch, rows, part) for part in parts]))
-                room = min(_BYTES_AHEAD // batch[0].nbytes, _MOST_BATCHES_AHEAD)
-                if len(ahead) > max(room, _LEAST_BATCHES_AHEAD):
+                most_ahead = min(_BYTES_AHEAD // batch[0].nbytes, _MOST_BATCHES_AHEAD)
+                if len(ahead) > max(most_ahead, _LEAST_BATCHES_AHEAD):
                     yield finish()
             while ahead:
                 yield finish()

@@ -6,7 +6,7 @@ import io
 from typing import Any
 
 from jaxcnn import extras
-from jaxcnn.data.depth import Range, to_8_bits, unpacker
+from jaxcnn.data.depth import Range, shallow_white, to_8_bits
 
 _ORIENTATION = 0x0112
 #: What undoes each EXIF orientation.
@@ -60,7 +60,7 @@ def _is_page(image: Any, frame: int) -> bool:
 
 def _scale_transparent_grey(image: Any) -> None:
     """Pillow stretches 2-bit and 4-bit greys to 255, but in older releases not the clear one."""
-    white = {"L;2": 3, "L;4": 15}.get(unpacker(image))
+    white = shallow_white(image)
     if white and image.info.get("transparency", 255) <= white:
         image.info["transparency"] *= 255 // white
 

@@ -71,10 +71,8 @@ class _Winograd:
         self.evenness = Evenness(self.staging.image, self.staging.size)
         self.pitch = pitch_for(blocks.targets)
         self.taps = Image.in_scratch((*blocks.taps[1:], blocks.sources), self.pitch, lanes())
-        self._tile_table, self._channel_table = (
-            new_table(self.most_tiles),
-            new_table(blocks.sources),
-        )
+        self._tile_table = new_table(self.most_tiles)
+        self._channel_table = new_table(blocks.sources)
 
     def tiles(self, patch: Patch) -> tuple:
         return tuple(map(ceil_div, patch.box.extent, self.tile))
@@ -105,10 +103,8 @@ class _Winograd:
         with when(changed(index(0))):
             list_offsets(self._tile_table, (1, 1, 1, self.most_tiles), (0, 0, 0, self.inputs.pitch))
             list_offsets(self._channel_table, (1, 1, 1, self.blocks.sources), (0, 0, 0, 1))
-        return (self._tile_table, math.prod(self.tiles(patch))), (
-            self._channel_table,
-            terms.sources,
-        )
+        by_tile = self._tile_table, math.prod(self.tiles(patch))
+        return by_tile, (self._channel_table, terms.sources)
 
 
 class Gather(_Winograd):

@@ -33,9 +33,8 @@ def solve_on_cpu(a: Array, b: Array, direction: Direction, conv: Convolution) ->
 def _output(x: Array, w: Array, conv: Convolution) -> Array:
     if conv.is_dense:
         matrix, sums = w.reshape(w.shape[-2:]), wide_dtype(x.dtype)
-        return jnp.dot(x, matrix, precision=conv.precision, preferred_element_type=sums).astype(
-            x.dtype
-        )
+        product = jnp.dot(x, matrix, precision=conv.precision, preferred_element_type=sums)
+        return product.astype(x.dtype)
     window = conv.window
     stride, gaps, padding = window.stride, None, window.padding
     if conv.transposed:

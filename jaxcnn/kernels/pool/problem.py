@@ -46,9 +46,9 @@ class Pool:
         return self._reduce(x, lowest, lax.max)
 
     def plain_winners(self, x: Array) -> Array:
-        return jax.jvp(self.plain, (widen(x),), (self._labels(widen(x)),))[1].astype(
-            self.label_dtype
-        )
+        # A maximum's derivative picks the winner's tangent, which here is its label.
+        _, winners = jax.jvp(self.plain, (widen(x),), (self._labels(widen(x)),))
+        return winners.astype(self.label_dtype)
 
     def at_winners(self, x: Array, winners: Array) -> Array:
         """A tiled maximum whose winners are known, which is linear in `x`."""

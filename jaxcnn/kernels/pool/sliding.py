@@ -163,9 +163,8 @@ def gradient(
 ) -> None:
     def covering(axis: int, place: Index) -> Range:
         size, stride, padded = shape.size[axis], shape.stride[axis], place + shape.low[axis]
-        return maximum(0, padded - size + stride) // stride, minimum(
-            output_size[axis], padded // stride + 1
-        )
+        first = maximum(0, padded - size + stride) // stride
+        return first, minimum(output_size[axis], padded // stride + 1)
 
     most = list(map(ceil_div, shape.size, shape.stride))
     for position, ranges in _pixels(box, covering):
