@@ -69,6 +69,18 @@ def _taken_arguments(optimizer: Any, opt_state: OptState, offered: list[str]) ->
     return offered
 
 
+def may_widen(opt_state: OptState) -> bool:
+    """Whether an update could need a wider dtype or shape for some of `opt_state`.
+
+    Only a trace tells which. That is spared where all are arrays of floats, or counts of steps.
+    """
+    count = (jax.tree_util.GetAttrKey("count"),)
+    return any(
+        (leaf.ndim == 0 or not jnp.issubdtype(leaf.dtype, jnp.inexact)) and path[-1:] != count
+        for path, leaf in jax.tree.leaves_with_path(opt_state)
+    )
+
+
 def keeps_slow_params(opt_state: OptState) -> bool:
     """Whether the optimizer takes `optax.LookaheadParams`."""
     return _has(opt_state, optax.LookaheadState)

@@ -95,8 +95,7 @@ class Trainer:
         self, key: Array, x: PyTree, weights: tuple[Params, State] | None = None
     ) -> TrainState:
         """The state before the first step: from `model.init(key, x)`, or from `(params, state)`."""
-        params, state = self.model.init(key, x) if weights is None else self._restored(weights, x)
-        params, state = typed_like((params, state), (params, state))
+        params, state = self.weights(key, x, weights)
         opt_state = self.optimizer.init(params)
         start = TrainState(
             params,
@@ -117,7 +116,16 @@ class Trainer:
         if any(leaf.ndim == 0 or not is_float(leaf) for leaf in jax.tree.leaves(state)):
             with contextlib.suppress(LayerError):  # Batch norm cannot train on an example of one.
                 state = widened(next_state, state, abstract(x))
-        return start._replace(state=state, opt_state=widened(next_opt_state, start.opt_state))
+        if optimizers.may_widen(start.opt_state):
+            start = start._replace(opt_state=widened(next_opt_state, start.opt_state))
+        return start._replace(state=state)
+
+    def weights(
+        self, key: Array, x: PyTree, given: tuple[Params, State] | None
+    ) -> tuple[Params, State]:
+        """The `(params, state)` from which `init` starts, as arrays."""
+        weights = self.model.init(key, x) if given is None else self._restored(given, x)
+        return typed_like(weights, weights)
 
     def step(
         self, carry: TrainState, batch: Batch, key: Array
@@ -162,6 +170,7 @@ class Trainer:
             value_fn=lambda params: forward(params)[0],
             grad_fn=lambda params: differentiate(params)[0],
         )
+        require_same_tree(carry.opt_state, opt_state)
         if by_epoch:
             opt_state = optimizers.unpause_plateaus(opt_state, carry.opt_state)
         updated: Any = optax.apply_updates(carry.optimizer_params, updates)
