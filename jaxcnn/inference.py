@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxcnn.core.layer import Layer, Params, State, as_layer
 from jaxcnn.core.shapes import PyTree
-from jaxcnn.training import checks, compiled
+from jaxcnn.training import checks
 from jaxcnn.training.batches import open_batches, open_inputs
 from jaxcnn.training.losses import cross_entropy
 from jaxcnn.training.objective import Metrics, Objective, Score
@@ -23,7 +23,8 @@ def predict(model: Layer, params: Params, state: State, x: Any, *, batch_size: i
     model, batches = as_layer(model), open_inputs(x, batch_size)
     checks.check_layout(model, batches.example[0])
     check_pixel_range(model, batches)
-    return collect_outputs(batches, Forward(model, params, state))
+    forward = Forward(model, params, state)
+    return collect_outputs(forward.batches(batches), forward)
 
 
 def evaluate(
@@ -49,7 +50,11 @@ def evaluate(
     check_pixel_range(model, batches)
     checks.check_head(model, objective)
     forward = Forward(model, params, state)
-    checks.check_values(batches, objective, forward.output_shape(batches.example[0]))
-    totals = compiled.jit(objective.totals, objective.identity and ("totals", objective.identity))
-    scores = score_data(batches, [objective], lambda batch: totals(forward(batch[0]), batch[1]))
+    checks.check_values(batches, objective, forward.output_shape(batches.example))
+    totals = forward.jit(objective.totals, objective.identity and ("totals", objective.identity))
+    scores = score_data(
+        forward.batches(batches),
+        [objective],
+        lambda batch: totals(forward(batch[0]), forward.put(batch[1])),
+    )
     return {name: float(scores[name][0]) for name in objective.names}

@@ -391,9 +391,9 @@ MUTANTS = [
         "training/test_batches.py -k short",
     ),
     (
-        "training/epoch_batches.py",
-        "np.roll(order, -steps, axis=1)",
-        "order",
+        "training/batches.py",
+        "np.roll(self.order, -steps, axis=1)",
+        "self.order",
         "training/test_fit.py -k steps_per_epoch",
     ),
     (
@@ -452,7 +452,7 @@ MUTANTS = [
     ),
     (
         "training/scoring.py",
-        "if objective.is_built_in:",
+        "if objective.is_built_in or real == count_samples(batch):",
         "if True:",
         "training/test_losses.py -k padding",
     ),

@@ -4,20 +4,12 @@ import numbers
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-import jax
-
-from jaxcnn.core.layer import afresh
-from jaxcnn.core.mode import train_mode
 from jaxcnn.core.shapes import abstract
 from jaxcnn.sweeps.building import Build
 from jaxcnn.sweeps.space import hashable, partition, without_seed
 from jaxcnn.sweeps.tracing import first_untraceable
 from jaxcnn.training.batches import Batch, Batches
 from jaxcnn.training.trial import Group, Trial
-
-_CPU_CACHE_BYTES = 2**24
-# Fewer trials do not repay the programs that halving would need for each new width.
-_LEAST_TO_VMAP_ON_A_CPU = 32
 
 
 def form_groups(
@@ -43,25 +35,9 @@ def form_groups(
     return groups
 
 
-def most_at_once(group: Group, memory: int | None) -> int:
-    """How many trials a device with that much `memory`, or a CPU, should run under `vmap`."""
-    if memory is None:
-        # On a CPU `vmap` only shares out each operation's overhead, so a group must fit the cache.
-        if len(group.trials) < _LEAST_TO_VMAP_ON_A_CPU:
-            return 1
-        memory = _CPU_CACHE_BYTES
-    model, shapes = group.trials[0].trainer.model, group.shapes
-    arguments = shapes.params, shapes.state, group.x, train_mode(jax.random.key(0))
-    equations = jax.make_jaxpr(afresh(model.apply))(*arguments).eqns
-    stored: list[Any] = [var.aval for equation in equations for var in equation.outvars]
-    # Every intermediate value, and the state three times: before, after, and as gradients.
-    needed = sum(a.size * a.dtype.itemsize for a in stored + 3 * jax.tree.leaves(shapes))
-    return max(1, memory // (2 * needed))
-
-
 def _batching(trial: Trial) -> Hashable:
     options = trial.options
-    return options.batch_size, options.steps_per_epoch, hashable(options.devices)
+    return options.batch_size, options.steps_per_epoch, hashable(options.devices), options.memory
 
 
 def _sharing(
@@ -99,11 +75,10 @@ def _group(
     validation: Batches | None,
     size: int | None,
 ) -> Group:
-    group = Group(trials, train, validation, traced)
+    group = Group(trials, train, validation, traced, size=size)
     if traced:
         settings = without_seed(trials[0].run.config)
         group.build = lambda values: build.trainer(settings | values)
-    group.size = size or most_at_once(group, group.devices.memory())
     return group
 
 

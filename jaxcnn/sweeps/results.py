@@ -136,7 +136,9 @@ class Sweep:
             checks.check_layout(model, batches.example[0])
             check_pixel_range(model, batches)
             forwards.append(scoring.Forward(model, trial.params, trial.state))
-        outputs = scoring.collect_outputs(batches, lambda x: [forward(x) for forward in forwards])
+        outputs = scoring.collect_outputs(
+            batches.batches(), lambda x: [forward(x) for forward in forwards]
+        )
         loss = bare(self._trainers[trials[0]].objective.loss)
 
         def combine(*members: np.ndarray) -> np.ndarray:

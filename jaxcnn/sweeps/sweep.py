@@ -58,6 +58,7 @@ def sweep(
     resume: Resume = False,
     devices: Sequence[Any] | None = None,
     verbose: bool | None = None,
+    memory: int | None = None,
 ) -> Sweep:
     """Train one trial for each entry of `space`. A trial equals a lone `fit` with `key=trial.key`.
 
@@ -77,7 +78,7 @@ def sweep(
         halving: With a factor such as 3, which `True` also means, only the best third of the
             configurations go on after epochs 1, 3, 9 and so on.
         group_size: How many trials each device runs at once under `vmap`. By default it is as many
-            as fit in an accelerator's memory or, of 32 trials or more, in a CPU's cache.
+            as fit in `memory` or an accelerator's own or, of 32 trials or more, in a CPU's cache.
         devices: Trials are spread over these; by default, over all.
 
     Example:

@@ -8,12 +8,14 @@ import copy
 import functools
 import hashlib
 import itertools
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxcnn.core.geometry import ceil_div
 from jaxcnn.core.settings import require_int
 from jaxcnn.core.shapes import PyTree, describe
 from jaxcnn.training.arrays import (
@@ -29,15 +31,18 @@ from jaxcnn.training.arrays import (
     take_rows,
     working_dtype,
 )
+from jaxcnn.training.devices import Devices
 from jaxcnn.training.loaders import at_epoch, epoch_setters, require_same_classes
 
-#: Arrays up to this size stay on the device for a whole run.
+#: On a CPU, arrays up to this size stay on the device for a whole run.
 RESIDENT_BYTES = 2**30
-#: Other data is sent in blocks of about this size.
+#: Other arrays are sent in blocks of about this size.
 BLOCK_BYTES = 2**24
-_MAX_STEPS_PER_BLOCK = 64
-#: A stream's first blocks hold fewer steps, so that training starts while it still loads.
-_STEPS_OF_FIRST_BLOCKS = 2, 8
+# Nothing hides the reading of an epoch's first block, so it is a small part of the whole.
+_BLOCKS_PER_EPOCH, _LEAST_STEPS_PER_BLOCK = 16, 4
+#: A stream's block is sent once it has this size, or has taken this long to read.
+STREAM_BLOCK_BYTES, _SECONDS_PER_BLOCK = 2**21, 0.02
+_MAX_STEPS_PER_BLOCK, _STEPS_ACROSS_PROCESSES = 64, 8
 
 Batch = tuple[PyTree, PyTree]
 #: Raises if something is wrong with some samples. It is also told the number of the first.
@@ -49,20 +54,31 @@ class Block(NamedTuple):
     #: Indices into the pool: `(runs, room for steps, batch size)`.
     order: np.ndarray
     steps: int
+    #: If each process read its own share: how many samples of a batch each has.
+    shares: tuple[int, ...] = ()
+
+    def split(self, steps: int) -> "tuple[Block, Block | None]":
+        """The first `steps`, and the rest if there are any."""
+        rest = self._replace(order=np.roll(self.order, -steps, axis=1), steps=self.steps - steps)
+        return self._replace(steps=steps), rest if rest.steps else None
 
 
 class Arrays:
     """Arrays with one row per sample, which are shuffled and batched here."""
 
+    is_share = False
+
     def __init__(self, data: Batch, batch_size: int) -> None:
         #: As stored. Rows are converted when they are taken.
         self.data = as_arrays(data)
         self.samples = count_samples(self.data)
-        self._padded_samples = self.samples
+        self.padded_samples = self.samples
         self._dtypes = jax.tree.map(working_dtype, self.data)
         self._sample_bytes = count_bytes(self._take(slice(1)))
-        on_disk = any(map(is_on_disk, jax.tree.leaves(self.data)))
-        self.resident = not on_disk and self.samples * self._sample_bytes <= RESIDENT_BYTES
+        self.nbytes = self.samples * self._sample_bytes
+        self.is_on_disk = any(map(is_on_disk, jax.tree.leaves(self.data)))
+        #: Whether they stay on the devices for a whole run.
+        self.resident = not self.is_on_disk and self.nbytes <= RESIDENT_BYTES
         self._set_batch_size(batch_size)
 
     @property
@@ -77,8 +93,8 @@ class Arrays:
     def shaped_like(self, larger: "Arrays") -> "Arrays":
         """The same batches, padded so that the programs compiled for `larger` serve them too."""
         other = copy.copy(self)
-        other._padded_samples = larger.samples
-        other._padded_batch_size = larger.batch_size
+        other.padded_samples = larger.samples
+        other.padded_batch_size = larger.batch_size
         vars(other).pop("_whole", None)
         return other
 
@@ -104,10 +120,11 @@ class Arrays:
         shuffles = np.stack([generator.permutation(self.samples) for generator in generators])
         order = shuffles[:, : steps * size].reshape(-1, steps, size).astype(np.int32)
         if self.resident:
-            unused = self._padded_samples // size - steps
+            unused = self.padded_samples // size - steps
             yield Block(self._whole, np.pad(order, ((0, 0), (0, unused), (0, 0))), steps)
             return
-        room = min(steps, how_many_fit(len(seeds) * size * self._sample_bytes, BLOCK_BYTES))
+        most = max(_LEAST_STEPS_PER_BLOCK, steps // _BLOCKS_PER_EPOCH)
+        room = min(steps, most, how_many_fit(len(seeds) * size * self._sample_bytes, BLOCK_BYTES))
         for start in range(0, steps, room):
             rows = order.take(range(start, start + room), axis=1, mode="clip")
             local = np.arange(rows.size, dtype=np.int32).reshape(rows.shape)
@@ -117,15 +134,15 @@ class Arrays:
         """Every sample once, in order: batches of one shape, with their counts of real ones."""
         for start in range(0, self.samples, self.batch_size):
             batch = self._take(slice(start, start + self.batch_size))
-            yield _padded(batch, self._padded_batch_size)
+            yield _padded(batch, self.padded_batch_size)
 
     @functools.cached_property
     def _whole(self) -> Batch:
-        return _padded(self._take(slice(None)), self._padded_samples)[0]
+        return _padded(self._take(slice(None)), self.padded_samples)[0]
 
     def _set_batch_size(self, batch_size: int) -> None:
         self.batch_size = min(require_int("batch_size", batch_size), self.samples)
-        self._padded_batch_size = self.batch_size
+        self.padded_batch_size = self.batch_size
         self.steps: int | None = self.samples // self.batch_size
         self.example = self._take(slice(self.batch_size))
 
@@ -154,6 +171,10 @@ class Stream:
     ) -> None:
         self.source, self._split, self._requested = source, split, requested
         self._checks: list[Check] = []
+        #: The devices of the processes that read it, if there are several.
+        self.readers: Devices | None = None
+        #: Whether each of those reads other samples.
+        self.is_share = False
         self.steps = _length(source)
         self.extent = f"a stream of {self.steps or 'uncounted'} batches"
         opened = iter(source)
@@ -180,17 +201,19 @@ class Stream:
         if (epoch or epoch_setters(self.source)) and not isinstance(self.source, Iterator):
             self._opened = None  # It was opened before it knew the epoch.
         batches = self._read(at_epoch(self.source, epoch))
-        limits = iter(_STEPS_OF_FIRST_BLOCKS)
+        began = time.perf_counter()
         for _, alike in itertools.groupby(batches, _shapes_and_dtypes):
             for first in alike:
-                room = min(how_many_fit(count_bytes(first), BLOCK_BYTES), _MAX_STEPS_PER_BLOCK)
-                steps = min(room, next(limits, room))
-                taken = [first, *itertools.islice(alike, steps - 1)]  # noqa: B031
-                # Every block has the same shape, so that all share one program.
-                filled = taken + [first] * (room - len(taken))
-                pool = jax.tree.map(lambda *parts: np.concatenate(parts), *filled)
-                order = np.arange(count_samples(pool), dtype=np.int32).reshape(1, room, -1)
-                yield Block(pool, order.repeat(len(seeds), 0), len(taken))
+                most = _STEPS_ACROSS_PROCESSES if self.readers else _MAX_STEPS_PER_BLOCK
+                room = min(how_many_fit(count_bytes(first), STREAM_BLOCK_BYTES), most)
+                taken = []
+                for batch in itertools.chain([first], itertools.islice(alike, room - 1)):
+                    taken.append(batch)
+                    # Processes must cut their blocks alike, and their clocks would disagree.
+                    if not self.readers and time.perf_counter() - began > _SECONDS_PER_BLOCK:
+                        break
+                yield _as_block(taken, room, len(seeds))
+                began = time.perf_counter()
 
     def batches(self) -> Iterator[tuple[Batch, int]]:
         return (_padded(batch, self.batch_size) for batch in self._read(self.source))
@@ -281,6 +304,22 @@ def open_inputs(inputs: Any, batch_size: int) -> Batches:
     # Outputs come without their labels, so they are of use only in a known order.
     inputs = inputs.unshuffled() if hasattr(inputs, "unshuffled") else inputs
     return Stream(inputs, split, batch_size, read_once=True)
+
+
+def padded_to_multiple(
+    batches: Iterable[tuple[Batch, int]], multiple: int
+) -> Iterator[tuple[Batch, int]]:
+    """What `batches()` gives, filled up so that `multiple` devices can share each batch."""
+    for batch, real in batches:
+        yield _padded(batch, ceil_div(count_samples(batch), multiple) * multiple)[0], real
+
+
+def _as_block(batches: list[Batch], room: int, runs: int) -> Block:
+    """It has `room` steps however few batches there are, so that all share one program."""
+    filled = batches + batches[:1] * (room - len(batches))
+    pool = filled[0] if room == 1 else jax.tree.map(lambda *parts: np.concatenate(parts), *filled)
+    order = np.arange(count_samples(pool), dtype=np.int32).reshape(1, room, -1)
+    return Block(pool, order.repeat(runs, 0), len(batches))
 
 
 def _as_stream(data: Any, batch_size: int) -> Any:

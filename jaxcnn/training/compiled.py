@@ -5,6 +5,8 @@ reads, and compiles again for an equal function made anew. Here a function is tr
 program is looked up by what the trace computes.
 """
 
+import contextlib
+import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -40,25 +42,44 @@ class Function:
     def __init__(
         self, fn: Callable[..., PyTree], identity: Hashable | None, options: dict[str, Any]
     ) -> None:
+        self._context: Callable[[], Any] = contextlib.nullcontext
+        if "mesh" in options:
+            self._context = functools.partial(jax.set_mesh, options.pop("mesh"))
         self._fn, self._identity, self._options = fn, identity, options
-        self._for_debugging = self._jit(fn)
+        # To find a NaN, JAX runs the function again on the same arguments.
+        self._for_debugging = jax.jit(afresh(fn), **options | {"donate_argnums": ()})
         self._programs: dict[Hashable, jax.stages.Compiled] = {}
 
     def __call__(self, *args: PyTree) -> PyTree:
-        if any(getattr(jax.config, flag) for flag in _DEBUGGING_FLAGS):
-            return self._for_debugging(*args)
-        return self._program(args)(*args)
+        return self.bind(*args)()
+
+    def bind(self, *args: PyTree) -> Callable[[], PyTree]:
+        """The call, compiled but not yet made. Unless `is_debugging`, any thread may make it."""
+        program = self._for_debugging if is_debugging() else self._program(args)
+
+        def call() -> PyTree:
+            with self._context():
+                return program(*args)
+
+        return call
 
     def output_shape(self, *args: PyTree) -> PyTree:
         """The shapes and dtypes of the result. The program is compiled, but not run."""
         return abstract(self._program(args).out_info)
+
+    def planned_bytes(self, *args: PyTree) -> int:
+        """The memory that a call needs on each device, with its arguments and results."""
+        plan: Any = self._program(args).memory_analysis()
+        held = plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+        return held + plan.temp_size_in_bytes
 
     def _program(self, args: tuple[PyTree, ...]) -> jax.stages.Compiled:
         leaves, structure = jax.tree.flatten(args)
         signature = structure, tuple(map(_argument_key, leaves))
         program = self._programs.get(signature)
         if program is None:
-            program = self._programs[signature] = self._find_or_compile(signature, args)
+            with self._context():
+                program = self._programs[signature] = self._find_or_compile(signature, args)
         return program
 
     def _find_or_compile(self, signature: Hashable, args: Any) -> jax.stages.Compiled:
@@ -92,8 +113,13 @@ def jit(fn: Callable[..., PyTree], identity: Hashable | None = None, **options: 
         identity: A value that decides all that `fn` computes, if there is one. A program of that
             identity is then used without tracing `fn`.
         **options: Hashable options of `jax.jit`, such as `out_shardings` and `donate_argnums`.
+            With `mesh`, it is traced and run inside `jax.set_mesh(mesh)`.
     """
     return Function(fn, identity, options)
+
+
+def is_debugging() -> bool:
+    return any(getattr(jax.config, flag) for flag in _DEBUGGING_FLAGS)
 
 
 def clear() -> None:

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from jaxcnn.training.batches import Batches, Block
 
 
@@ -50,8 +48,7 @@ class EpochBatches:
 
     def _read_until(self, position: int) -> Iterator[Block]:
         while self._position < position:
-            pool, order, available = self._unread or next(self._blocks)
-            steps = min(available, position - self._position)
-            rest = Block(pool, np.roll(order, -steps, axis=1), available - steps)
-            self._position, self._unread = self._position + steps, rest if rest.steps else None
-            yield Block(pool, order, steps)
+            available = self._unread or next(self._blocks)
+            block, self._unread = available.split(min(available.steps, position - self._position))
+            self._position += block.steps
+            yield block

@@ -44,6 +44,7 @@ def fit(
     resume: Resume = False,
     devices: Sequence[Any] | None = None,
     verbose: bool | None = None,
+    memory: int | None = None,
 ) -> Run:
     """Train `model`. The same arguments give the same run, bit for bit, on the same machine.
 
@@ -74,8 +75,10 @@ def fit(
         checkpoint: A folder in which the run is kept up to date, epoch by epoch.
         resume: Continue the run in `checkpoint`, if there is one and it is this job.
             `"changed"` continues it with another optimizer setting, loss, augmentation or data.
-        devices: Each batch is split over these; by default, over all.
+        devices: Each batch is split over these; by default, over the current mesh, or over all.
         verbose: Whether to show progress; by default, only on a terminal or in a notebook.
+        memory: The bytes to count on in each device; by default, all that JAX has there. Arrays
+            stay on the devices if they fit in half of it.
 
     Raises:
         DivergenceError: If the loss, the weights or the state stop being finite. It has the

@@ -23,6 +23,7 @@ from jaxcnn.training.batches import Arrays, Batches, Stream
 from jaxcnn.training.digests import digest_arrays, digest_data, sample_stream, stable_text
 from jaxcnn.training.loss_scaling import cast_dtypes
 from jaxcnn.training.metrics import ClassMetric
+from jaxcnn.training.shares import of_all_shares
 from jaxcnn.training.step import TrainState
 from jaxcnn.training.trial import Group, Traced, Trial
 
@@ -157,24 +158,30 @@ def _trial_facts(trial: Trial, weights: PyTree) -> Identity:
 
 
 def _batch_facts(group: Group) -> Identity:
+    held_out = group.validation
     return {
-        "number of samples": group.train.extent,
-        "number of validation samples": str(group.validation and group.validation.extent),
-        "batch": describe(group.train.example),
+        "number of samples": of_all_shares(group.train, group.train.extent),
+        "number of validation samples": of_all_shares(held_out, str(held_out and held_out.extent)),
+        "batch": of_all_shares(group.train, describe(group.train.example)),
         "steps_per_epoch": str(group.trials[0].options.steps_per_epoch),
     }
 
 
 def _data_facts(name: str, batches: Batches | None) -> Identity:
     digest = batches and digest_data(batches)
-    return {f"{name}'s digest": digest} if digest else _sampled_facts(name, batches)
+    if not digest:
+        return _sampled_facts(name, batches)
+    return {f"{name}'s digest": of_all_shares(batches, digest)}
 
 
 def _sampled_facts(name: str, batches: Batches | None, *, again: bool = False) -> Identity:
     if not isinstance(batches, Stream):
         return {}
     digests = sample_stream(batches, again=again)
-    return {f"{_SAMPLED}{name}'s {part}": digest for part, digest in digests.items()}
+    return {
+        f"{_SAMPLED}{name}'s {part}": of_all_shares(batches, digest)
+        for part, digest in digests.items()
+    }
 
 
 def _probe_inputs(group: Group) -> dict[str, PyTree]:

@@ -9,13 +9,16 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from jaxcnn.training import memory
 from jaxcnn.training.checkpoint import Checkpoint, Saved, find_checkpoints, lock_folders
 from jaxcnn.training.epoch import Diverged, EpochRunner, Finished
 from jaxcnn.training.identity import identify, require_same_in_all_processes
 from jaxcnn.training.programs import first_states
 from jaxcnn.training.progress import Progress
 from jaxcnn.training.run import Run, Snapshot, StepLog
+from jaxcnn.training.stacks import fetched
 from jaxcnn.training.trial import Group, Trial
+from jaxcnn.training.uploads import ResidentData
 
 Checkpoints = dict[Trial, Checkpoint]
 
@@ -29,7 +32,7 @@ def train(
 ) -> None:
     """Train every trial to its end. Once all reach a rung, `eliminate` names those to stop there.
 
-    Groups take turns only at rungs, so just one holds compiled programs and data on the devices.
+    Groups take turns only at rungs, so just one holds compiled programs and state on the devices.
     `on_begin` runs before any training, once the folders are locked and known to be this job's.
     """
     runs = [trial.run for group in groups for trial in group.trials]
@@ -37,10 +40,11 @@ def train(
         checkpoints = _begin(groups)
         on_begin(checkpoints)
         eliminated: set[Run] = set()
+        resident: ResidentData = {}
         for rung in (*rungs, None):
             for group in groups:
                 trials = [trial for trial in group.trials if trial.run not in eliminated]
-                _train_until(rung or math.inf, group, trials, checkpoints, progress)
+                _train_until(rung or math.inf, group, trials, resident, checkpoints, progress)
             for run in eliminate(rung) if rung else ():
                 eliminated.add(run)
                 if run.status == "running":
@@ -60,7 +64,7 @@ def _begin(groups: list[Group]) -> Checkpoints:
     epochs = {trial: found.latest.epoch for trial, found in saved.items() if found}
     require_same_in_all_processes(groups, identities, epochs)
     for group in groups:
-        runner = EpochRunner(group, 1)
+        runner = EpochRunner(group, trials=1, size=1, resident={})
         for trial in group.trials:
             start = starts[trial]
             trial.run.latest = Snapshot(0, start.params, start.state, start)
@@ -82,30 +86,69 @@ def _restore(trial: Trial, saved: Saved, runner: EpochRunner) -> None:
 
 
 def _train_until(
-    epoch: float, group: Group, trials: list[Trial], checkpoints: Checkpoints, progress: Progress
+    epoch: float,
+    group: Group,
+    trials: list[Trial],
+    resident: ResidentData,
+    checkpoints: Checkpoints,
+    progress: Progress,
 ) -> None:
-    def due(trials: list[Trial]) -> list[Trial]:
-        return [t for t in trials if t.run.status == "running" and t.run.epochs < epoch]
-
-    if not due(trials):
+    if not _due(trials, epoch):
         return
     # The width ignores how many are due, so that a resumed sweep runs the same programs.
-    runner = EpochRunner(group, len(trials))
-    for stack in _stacks(due(trials), runner.programs.width or 1):
-        while stack := due(stack):
-            runs = [trial.run for trial in stack]
-            with progress.epoch(runs, runner.batches.steps) as on_steps:
-                starts = [run.latest for run in runs if run.latest]
-                for trial, outcome in zip(stack, runner.run(stack, starts, on_steps), strict=True):
-                    _record(trial, outcome)
-                    if trial in checkpoints:
-                        checkpoints[trial].save()
-            for trial in stack:
-                if trial.run.status == "running":
-                    stops = _callback_stops(trial, group)
-                    if stops and trial in checkpoints:
-                        checkpoints[trial].save(stopped_by_callback=True)
-                    _review(trial, stops)
+    size = memory.first_size(group, len(trials))
+    while _due(trials, epoch):
+        runner = EpochRunner(group, len(trials), size, resident)
+        try:
+            for stack in _stacks(_due(trials, epoch), runner.programs.width or 1):
+                _train_stack(epoch, stack, runner, checkpoints, progress)
+        except memory.NeedsLessAtOnce as less:
+            size = less.size
+
+
+def _train_stack(
+    epoch: float,
+    stack: list[Trial],
+    runner: EpochRunner,
+    checkpoints: Checkpoints,
+    progress: Progress,
+) -> None:
+    """Train trials that run at once until `epoch`. Each then leaves the devices."""
+    try:
+        while stack:
+            _train_epoch(stack, runner, checkpoints, progress)
+            going_on = _due(stack, epoch)
+            _fetch(set(stack) - set(going_on))
+            stack = going_on
+    finally:
+        _fetch(stack)
+
+
+def _train_epoch(
+    stack: list[Trial], runner: EpochRunner, checkpoints: Checkpoints, progress: Progress
+) -> None:
+    runs = [trial.run for trial in stack]
+    with progress.epoch(runs, runner.batches.steps) as on_steps:
+        starts = [run.latest for run in runs if run.latest]
+        for trial, outcome in zip(stack, runner.run(stack, starts, on_steps), strict=True):
+            _record(trial, outcome)
+            if trial in checkpoints:
+                checkpoints[trial].save()
+    for trial in stack:
+        if trial.run.status == "running":
+            stops = _callback_stops(trial, runner.group)
+            if stops and trial in checkpoints:
+                checkpoints[trial].save(stopped_by_callback=True)
+            _review(trial, stops)
+
+
+def _due(trials: list[Trial], epoch: float) -> list[Trial]:
+    return [t for t in trials if t.run.status == "running" and t.run.epochs < epoch]
+
+
+def _fetch(trials: Iterable[Trial]) -> None:
+    for trial in trials:
+        trial.run.latest = fetched(trial.run.latest)
 
 
 def _stacks(trials: list[Trial], width: int) -> Iterator[list[Trial]]:

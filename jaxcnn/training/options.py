@@ -53,6 +53,7 @@ class Options:
     resume: Resume
     devices: Sequence[Any] | None
     verbose: bool | None
+    memory: int | None
 
     def __post_init__(self) -> None:
         as_key(self.key)
@@ -64,6 +65,8 @@ class Options:
             require_int("patience", self.patience)
         if self.log_every is not None:
             require_int("log_every", self.log_every)
+        if self.memory is not None:
+            require_int("memory", self.memory)
         if (self.params is None) != (self.state is None):
             raise ValueError(
                 "Give the starting params and state together; state={} if there is none."

@@ -1,7 +1,7 @@
 """The compiled part of training: pure functions of one trial, and their lifting to many."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +13,8 @@ from jax import Array, lax
 from jaxcnn.core.geometry import ceil_div
 from jaxcnn.core.layer import Params, State
 from jaxcnn.core.mode import eval_mode, fold, is_key, train_mode
-from jaxcnn.core.paths import walk
-from jaxcnn.core.shapes import PyTree
-from jaxcnn.training import compiled, optimizers, statistics
+from jaxcnn.core.shapes import PyTree, abstract
+from jaxcnn.training import compiled, optimizers, pools, statistics
 from jaxcnn.training.arrays import how_many_fit
 from jaxcnn.training.batches import Batch
 from jaxcnn.training.carry import all_finite, float_vectors, stayed_finite
@@ -33,12 +32,39 @@ class TrialArguments(NamedTuple):
     key: Array
 
 
+class Order(NamedTuple):
+    """A trial's way through a block."""
+
+    #: Indices into the pool: `(room for steps, batch size)`.
+    rows: Array
+    #: A pool of its own, if trials do not share one.
+    pool: Batch | None
+
+
 class Steps(NamedTuple):
     """Steps `first` to `stop` of a block. They are traced, so all lengths share one program."""
 
-    pool: Batch
+    pool: pools.Pool | None
     first: Any
     stop: Any
+
+
+class Upload(NamedTuple):
+    """A block on the devices."""
+
+    order: Order
+    pool: pools.Pool | None
+    steps: int
+    #: The shapes of one batch.
+    batch: Batch
+
+    @property
+    def batch_size(self) -> int:
+        return self.order.rows.shape[-1]
+
+    def arguments(self, trials: TrialArguments, first: int, stop: int) -> tuple[PyTree, Steps]:
+        """What `Programs.advance` takes after the state, for steps `first` to `stop`."""
+        return (trials, self.order), Steps(self.pool, np.int32(first), np.int32(stop))
 
 
 def first_states(group: Group) -> list[TrainState]:
@@ -49,35 +75,45 @@ def first_states(group: Group) -> list[TrainState]:
 
     program, states = compiled.jit(start), []
     for trial in group.trials:
-        weights, model = trial.options.weights, trial.trainer.model
-        # Inside a program, pretrained weights would be constants for XLA to copy and fold. And
-        # compiling every layer's draws pays off only in a sweep, where JAX would otherwise keep
-        # small programs for the shapes of every architecture.
-        is_pretrained = any(layer.without_weights for _, layer in walk(model))
-        if weights is None and (is_pretrained or not trial.is_swept):
-            weights = model.init(trial.run.key, group.x)
+        weights, group.drawn = group.drawn or trial.first_weights(group.x), None
         state = program(*group.devices.put_locally((_arguments(group, trial), weights)))
-        states.append(state if group.size is None else jax.device_get(state))
+        states.append(jax.device_get(state) if group.is_swept else state)
+    group.shapes = abstract(states[0])
     return states
 
 
 class Programs:
     """A group's programs, which stay compiled for as long as this lives.
 
-    Each takes a tuple of per-trial arguments, made by `stack`, and then one that trials share. If
-    the group has a `size`, those and the results have a first axis of `width` trials, which is
-    spread over the devices. Otherwise there is one trial, whose batches are split over them.
+    Each takes a tuple of per-trial arguments, made by `stack`, and then one that trials share. In a
+    sweep, those and the results have a first axis of `width` trials, which is spread over the
+    devices, at most `size` on each. Otherwise there is one trial, whose batches are split over
+    them. `advance` takes the state apart from that tuple, first, and overwrites it.
     """
 
-    def __init__(self, group: Group, trials: int) -> None:
+    def __init__(self, group: Group, trials: int, size: int) -> None:
         self.group, self.devices = group, group.devices
-        self.width = _width(group, trials)
+        self.width = _width(trials, size, self.devices.count) if group.is_swept else None
+        self.size = self.width // self.devices.count if self.width else 1
+        self._own = self.devices.split if self.width else self.devices.whole
+        # Every process must be able to read these.
+        read = self.devices.whole if self.devices.several_processes else self._own
+        advance, jit = self._lifted(_advance), self.devices.jit
+        self.advance = jit(
+            lambda carry, own, steps: advance((carry, *own), steps),
+            out_shardings=(self._own, read, read),
+            donate_argnums=0,
+        )
         fingerprint = None if group.traced else group.trials[0].trainer.model.fingerprint
-        self.advance = self._compile(_advance)
-        self.refit = self._compile(_refit)
-        self.forward = self._compile(_forward, fingerprint and ("forward", fingerprint))
-        self.totals = self._compile(_totals)
-        self.end_epoch = self._compile(_end_epoch)
+        identity = fingerprint and ("forward", fingerprint, self.width, self.devices.mesh)
+        self.forward = jit(self._lifted(_forward), identity)
+        self.totals = jit(self._lifted(_totals), out_shardings=read)
+        self.refit = jit(self._lifted(_refit), out_shardings=self._own)
+        self.end_epoch = jit(self._lifted(_end_epoch), out_shardings=self._own)
+
+    def most_steps(self, upload: Upload) -> int:
+        """The most that `advance` can take in one call."""
+        return _table_length(self.group.record_shapes(upload.batch), upload.order.rows.shape[-2])
 
     def arguments(self, trials: list[Trial]) -> TrialArguments:
         return self.stack([_arguments(self.group, trial) for trial in trials])
@@ -90,39 +126,41 @@ class Programs:
         return self.put_stacked(jax.tree.map(_stack, *filled))
 
     def put_stacked(self, tree: PyTree) -> PyTree:
-        return self.devices.put(tree, split=self.width is not None)
+        return self.devices.put(tree, self._own)
+
+    def put_batch(self, batch: PyTree) -> PyTree:
+        """A batch for all the trials."""
+        return self.devices.put(batch) if self.width else self.devices.put_batch(batch)
 
     def unstack(self, tree: PyTree, trials: int) -> list[PyTree]:
         """Each trial's part of a result. Parts of a stack go to the host, to leave room."""
         if self.width is None:
-            return [tree]
-        host = jax.device_get(tree)
-        return [jax.tree.map(lambda a, i=i: a[i, ...].copy(), host) for i in range(trials)]
+            return [self.devices.hand_over(tree)]
+        return self.split_by_trial(self.devices.fetch(tree), trials)
 
-    def _compile(
-        self, of_one_trial: Callable[..., PyTree], identity: Hashable | None = None
-    ) -> Callable[..., PyTree]:
-        fn = functools.partial(of_one_trial, self.group)
-        identity = identity and (identity, self.width, self.devices.mesh)
+    def split_by_trial(self, tree: PyTree, trials: int) -> list[PyTree]:
+        """`unstack`, for a result that is on the host."""
         if self.width is None:
-            return self.devices.jit(fn, identity, split=False)
+            return [tree]
+        return [jax.tree.map(lambda a, i=i: a[i, ...].copy(), tree) for i in range(trials)]
+
+    def _lifted(self, of_one_trial: Callable[..., PyTree]) -> Callable[..., PyTree]:
+        fn = functools.partial(of_one_trial, self.group)
+        if self.width is None:
+            return fn
 
         def alone(own: PyTree, shared: PyTree) -> PyTree:
             result = fn(jax.tree.map(lambda a: a[0], own), shared)
             return jax.tree.map(lambda a: a[None], result)
 
-        lifted = alone if self.width == self.devices.count else jax.vmap(fn, (0, None))
-        return self.devices.jit(self.devices.map_trials(lifted), identity, split=True)
+        lifted = alone if self.size == 1 else jax.vmap(fn, (0, None))
+        return self.devices.map_shards(lifted, self.devices.split)
 
 
-def _advance(group: Group, own: tuple[TrialArguments, TrainState, Array], steps: Steps) -> Any:
-    """Train; give the state, a table of the steps' records, and whether the state is still finite.
-
-    It stops early if the table is full.
-    """
-    trial, start, order = own
+def _advance(group: Group, own: tuple[TrainState, TrialArguments, Order], steps: Steps) -> Any:
+    """Train; give the state, a table of the steps' records, and whether the state stayed finite."""
+    start, trial, order = own
     trainer, key = group.trainer(trial.settings), fold(trial.key, "/steps")
-    logs = any(one.options.log_every for one in group.trials)
 
     def step(index: Array, running: tuple[TrainState, StepRecord]) -> Any:
         def write(column: Array, value: Array) -> Array:
@@ -130,24 +168,19 @@ def _advance(group: Group, own: tuple[TrialArguments, TrainState, Array], steps:
 
         carry, table = running
         batch = _batch(group, steps, order, index)
-        carry, record = trainer.advance(carry, batch, key, by_epoch=True, logs=logs)
+        carry, record = trainer.advance(carry, batch, key, by_epoch=True, logs=group.logs)
         return carry, jax.tree.map(write, table, record)
 
-    batch = jax.tree.map(
-        lambda a: jax.ShapeDtypeStruct((order.shape[1], *a.shape[1:]), a.dtype), steps.pool
-    )
-    shapes = trainer.record_shapes(start, batch, logs=logs)
-    record_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
-    room = min(len(order), how_many_fit(record_bytes, _TABLE_BYTES))
-    blank = jax.tree.map(lambda leaf: jnp.zeros((room, *leaf.shape), leaf.dtype), shapes)
-    stop = jnp.minimum(steps.stop, steps.first + room)
-    end, table = lax.fori_loop(steps.first, stop, step, (start, blank))
+    shapes = group.record_shapes(jax.eval_shape(functools.partial(_batch, group), steps, order, 0))
+    length = _table_length(shapes, len(order.rows))
+    blank = jax.tree.map(lambda leaf: jnp.zeros((length, *leaf.shape), leaf.dtype), shapes)
+    end, table = lax.fori_loop(steps.first, steps.stop, step, (start, blank))
     sums_are_finite = stayed_finite(float_vectors(_sums(start)), float_vectors(_sums(end)))
     return end, table, all_finite(float_vectors(end.params)) & sums_are_finite
 
 
 def _refit(
-    group: Group, own: tuple[TrialArguments, TrainState, tuple[State, State], Array], shared: Any
+    group: Group, own: tuple[TrialArguments, TrainState, tuple[State, State], Order], shared: Any
 ) -> tuple[Params, tuple[State, State]]:
     """The result's params, and statistics moved towards them by some more batches."""
     (trial, carry, fitting, order), (steps, batches_done) = own, shared
@@ -184,27 +217,27 @@ def _end_epoch(group: Group, own: tuple[TrialArguments, TrainState, Array], _: N
     return group.trainer(trial.settings).end_epoch(carry, loss)
 
 
-def _batch(group: Group, steps: Steps, order: Array, index: Array) -> Batch:
-    rows = order[index]
-    return _split(
-        group, jax.tree.map(lambda a: a.at[rows].get(mode="promise_in_bounds"), steps.pool)
-    )
+def _batch(group: Group, steps: Steps, order: Order, index: Array) -> Batch:
+    pool: Any = steps.pool if order.pool is None else order.pool
+    return _split(group, pools.take(pool, order.rows[index], group.devices))
 
 
 def _split(group: Group, batch: PyTree) -> PyTree:
-    return group.devices.split_batch(batch) if group.size is None else batch
+    return batch if group.is_swept else group.devices.split_batch(batch)
+
+
+def _table_length(record: StepRecord, steps: int) -> int:
+    record_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(record))
+    return min(steps, how_many_fit(record_bytes, _TABLE_BYTES))
 
 
 def _arguments(group: Group, trial: Trial) -> TrialArguments:
     return TrialArguments(group.settings(trial), trial.run.key)
 
 
-def _width(group: Group, trials: int) -> int | None:
+def _width(trials: int, size: int, devices: int) -> int:
     """The width that divides `trials` into the fewest stacks, as evenly as it can."""
-    if group.size is None:
-        return None
-    devices = group.devices.count
-    stacks = ceil_div(trials, group.size * devices)
+    stacks = ceil_div(trials, size * devices)
     return ceil_div(trials, stacks * devices) * devices
 
 

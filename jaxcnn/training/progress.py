@@ -13,7 +13,7 @@ from rich.progress import Progress as RichProgress
 from rich.text import Text
 
 from jaxcnn.tables import make_table
-from jaxcnn.training.epoch import OnSteps
+from jaxcnn.training.calls import OnSteps
 from jaxcnn.training.run import Run
 
 _ROWS = 10

@@ -1,6 +1,6 @@
 """Running a compiled function over every sample: for outputs, and for scores."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -12,8 +12,12 @@ from jaxcnn.core.shapes import PyTree, describe
 from jaxcnn.training import compiled
 from jaxcnn.training.accumulation import Accumulators
 from jaxcnn.training.arrays import count_samples
-from jaxcnn.training.batches import Batch, Batches
+from jaxcnn.training.batches import Batch, Batches, padded_to_multiple
+from jaxcnn.training.devices import Devices
 from jaxcnn.training.objective import Objective
+
+#: Batches, each with its count of real samples.
+Scored = Iterable[tuple[Batch, int]]
 
 
 class Forward:
@@ -23,19 +27,34 @@ class Forward:
         def forward(weights: tuple[Params, State], x: PyTree) -> PyTree:
             return model.apply(*weights, x, eval_mode())[0]
 
+        #: The devices that each hold the weights, and so can share a batch, if there are several.
+        self.devices = Devices.holding((params, state))
+        self.jit = self.devices.jit if self.devices else compiled.jit
+        self.put: Callable[[PyTree], PyTree] = self.devices.put_batch if self.devices else _as_is
         identity = None if model.fingerprint is None else ("forward", model.fingerprint)
-        self._program = compiled.jit(forward, identity)
-        self._weights = jax.device_put((params, state))
+        self._program = self.jit(forward, identity)
+        self._weights = (self.devices.put if self.devices else jax.device_put)((params, state))
 
     def __call__(self, x: PyTree) -> PyTree:
-        return self._program(self._weights, x)
+        return self._program(self._weights, self.put(x))
 
-    def output_shape(self, x: PyTree) -> PyTree:
-        """The shapes and dtypes of the outputs for `x`, which are not computed."""
-        return self._program.output_shape(self._weights, x)
+    def batches(self, data: Batches) -> Iterator[tuple[Batch, int]]:
+        """`data.batches()`, in sizes that the devices can share."""
+        return padded_to_multiple(data.batches(), self.devices.count if self.devices else 1)
+
+    def output_shape(self, batch: Batch) -> PyTree:
+        """The shapes and dtypes of the outputs for `batch`, which are not computed."""
+        size, multiple = count_samples(batch), self.devices.count if self.devices else 1
+        (((x, _), _),) = padded_to_multiple([(batch, size)], multiple)
+
+        def unpadded(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            is_by_sample = leaf.shape[:1] == (count_samples(x),)
+            return leaf.update(shape=(size, *leaf.shape[1:])) if is_by_sample else leaf
+
+        return jax.tree.map(unpadded, self._program.output_shape(self._weights, self.put(x)))
 
 
-def collect_outputs(batches: Batches, forward: Callable[[PyTree], PyTree]) -> PyTree:
+def collect_outputs(batches: Scored, forward: Callable[[PyTree], PyTree]) -> PyTree:
     """`forward(x)` for every sample, in order, as NumPy arrays."""
 
     def run(batch: Batch, real: int) -> PyTree:
@@ -54,7 +73,7 @@ def collect_outputs(batches: Batches, forward: Callable[[PyTree], PyTree]) -> Py
 
 
 def score_data(
-    batches: Batches,
+    batches: Scored,
     objectives: list[Objective],
     totals: Callable[[Batch], dict[str, PyTree]],
     unstack: Callable[[PyTree], list[PyTree]] = lambda tree: [tree],
@@ -68,7 +87,7 @@ def score_data(
     objective = objectives[0]
 
     def run(batch: Batch, real: int) -> dict[str, PyTree]:
-        if objective.is_built_in:
+        if objective.is_built_in or real == count_samples(batch):
             return totals(batch)
         # Any other function may relate samples to each other, so it must not see the padding.
         return totals((batch[0], jax.tree.map(lambda y: y[:real], batch[1])))
@@ -88,12 +107,16 @@ def score_data(
     return jax.tree.map(np.atleast_1d, means) | accumulators.results(sound)
 
 
-def _results(batches: Batches, run: Callable[[Batch, int], PyTree]) -> Iterator[tuple[PyTree, int]]:
+def _results(batches: Scored, run: Callable[[Batch, int], PyTree]) -> Iterator[tuple[PyTree, int]]:
     """Each batch's result on the host, with its count of real samples."""
     # One batch is kept in flight, so the host reads data while the device works.
     pending: list[tuple[PyTree, int]] = []
-    for batch, real in batches.batches():
+    for batch, real in batches:
         pending.append((run(batch, real), real))
         if len(pending) > 1:
             yield jax.device_get(pending.pop(0))
     yield from jax.device_get(pending)
+
+
+def _as_is(tree: PyTree) -> PyTree:
+    return tree

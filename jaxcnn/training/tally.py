@@ -26,23 +26,22 @@ class Tally:
     def steps(self) -> int:
         return len(self.batch_sizes)
 
-    def add(self, table: StepRecord, finite: np.ndarray, batch_size: int) -> bool:
-        """Count some steps, unless they must be repeated singly to find which one diverged.
+    def has_unexplained(self, table: StepRecord, ended_finite: np.ndarray) -> bool:
+        """Whether a trial left the floats in these steps, and no loss shows in which."""
+        losses = table.scores["loss"]
+        return any(not (ended_finite[i] or self._bad_losses(losses[i]).size) for i in self.sound)
 
-        The arrays of `table` begin with an axis of trials and one of steps.
+    def add(self, table: StepRecord, finite: np.ndarray, batch_size: int) -> None:
+        """Count some steps. `finite` says whether the state was still so after each.
+
+        It and the arrays of `table` begin with an axis of trials and one of steps.
         """
-        losses, found = np.asarray(table.scores["loss"]), {}
+        losses = np.asarray(table.scores["loss"])
         steps = losses.shape[1]
-        for trial in (i for i, step in enumerate(self.diverged_at) if not step):
-            bad_losses = np.flatnonzero(~np.isfinite(losses[trial]))
-            if bad_losses.size and not self.skips_bad_steps:
-                found[trial] = int(bad_losses[0]) + 1
-            elif not finite[trial]:
-                if steps > 1:
-                    return False
-                found[trial] = 1
-        for trial, step in found.items():
-            self.diverged_at[trial] = self.steps + step
+        for trial in self.sound:
+            bad_steps = [*self._bad_losses(losses[trial]), *np.flatnonzero(~finite[trial])]
+            if bad_steps:
+                self.diverged_at[trial] = self.steps + int(bad_steps[0]) + 1
         # Copies, so that the whole table is not kept for a few of its rows.
         self._scores.append(jax.tree.map(np.array, table.scores))
         self._logged.append(jax.tree.map(np.array, table.logged))
@@ -50,7 +49,6 @@ class Tally:
             self._accumulate(table.statistics, np.isfinite(losses))
         self.batch_sizes += [batch_size] * steps
         self.recent_loss = sum(losses[0].tolist()) / steps
-        return True
 
     def scores(self) -> dict[str, np.ndarray]:
         """Each score over the samples of steps that were not skipped."""
@@ -79,6 +77,10 @@ class Tally:
             columns = {name: values[trial, rows].tolist() for name, values in table.items()}
             logs.append({"step": numbers[rows].tolist()} | columns if every else {})
         return logs
+
+    def _bad_losses(self, losses: np.ndarray) -> np.ndarray:
+        """The steps whose loss means that the trial has diverged."""
+        return np.flatnonzero(~np.isfinite(losses) & (not self.skips_bad_steps))
 
     def _accumulate(self, statistics: dict[str, np.ndarray], counted: np.ndarray) -> None:
         # Step by step, so that the lengths of the calls cannot change a sum's rounding.

@@ -1,7 +1,7 @@
 """What the loop trains: trials, in groups that share compiled programs."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,18 +10,23 @@ import numpy as np
 
 from jaxcnn.core.layer import Params, State, output_shape
 from jaxcnn.core.mode import as_key
+from jaxcnn.core.paths import walk
 from jaxcnn.core.shapes import PyTree, abstract
 from jaxcnn.training import checks, compiled
-from jaxcnn.training.batches import Batches
+from jaxcnn.training.batches import Arrays, Batch, Batches
 from jaxcnn.training.devices import Devices
 from jaxcnn.training.options import Options
 from jaxcnn.training.pixel_range import check_pixel_range
 from jaxcnn.training.run import Run
-from jaxcnn.training.step import Trainer, TrainState
+from jaxcnn.training.shares import detect_shares
+from jaxcnn.training.step import StepRecord, Trainer, TrainState
 from jaxcnn.training.stopping import EarlyStopping, Monitor, main_loss
 
 #: Float settings by name, which a group's programs take as arguments.
 Traced = dict[str, Any]
+
+#: The most of a device's memory that data may keep for a whole run.
+_SHARE_FOR_DATA = 0.5
 
 
 class Trial:
@@ -37,6 +42,17 @@ class Trial:
             self.score_names += [f"val_{name}" for name in self.score_names]
         self.directions = self.trainer.objective.directions
         self.stopping = self.stopping_on(options.monitor or main_loss(self.score_names))
+
+    def first_weights(self, x: PyTree) -> tuple[Params, State] | None:
+        """The weights to start from, or `None` if a program is to draw them."""
+        model = self.trainer.model
+        # Inside a program, pretrained weights would be constants for XLA to copy and fold. And
+        # compiling every layer's draws pays off only in a sweep, where JAX would otherwise keep
+        # small programs for the shapes of every architecture.
+        is_pretrained = any(layer.without_weights for _, layer in walk(model))
+        if self.options.weights is None and (is_pretrained or not self.is_swept):
+            return model.init(self.run.key, x)
+        return self.options.weights
 
     def stopping_on(self, monitor: str) -> EarlyStopping | None:
         if self.options.patience is None:
@@ -58,16 +74,48 @@ class Group:
     traced: list[str] = field(default_factory=list)
     #: Makes the trainer for traced settings, if there are any.
     build: Callable[[Traced], Trainer] | None = None
-    #: The trials that a device runs at once. With `None`, each batch is split over the devices.
+    #: The trials that a device is to run at once, if the user has said.
     size: int | None = None
+    #: A number of trials at once for which a device has run out of memory.
+    size_that_failed: int | None = None
+    #: The state of training as shapes, from when the first has been made.
+    shapes: TrainState = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         first = self.trials[0]
-        self.devices = Devices(first.options.devices)
-        #: The model's input and the state of training, as shapes.
-        self.x, self.shapes = _check(
-            first.trainer, first.options.weights, self.train, self.validation
-        )
+        self.is_swept = first.is_swept
+        self.logs = any(trial.options.log_every for trial in self.trials)
+        self.devices = Devices(first.options.devices, first.options.memory)
+        for batches in (self.train, self.validation):
+            detect_shares(batches, self.devices)
+        if memory := self.devices.memory():
+            self.keep_data_on_devices(int(memory * _SHARE_FOR_DATA))
+        #: The model's input, as shapes.
+        self.x, y = first.trainer.example(self.train.example)
+        _check_model(first.trainer, self.x, y)
+        #: A lone trial's weights, until training takes them.
+        self.drawn = None if self.is_swept else first.first_weights(self.x)
+        weights = self.drawn or first.options.weights
+        _check_data(first.trainer, weights, self.x, self.train, self.validation)
+        self._record_shapes: dict[Hashable, StepRecord] = {}
+
+    def keep_data_on_devices(self, room: int) -> None:
+        """Let arrays stay on the devices as far as they fit in `room` bytes on each."""
+        # A sweep's trials each need all the data, and a CPU's memory is the host's.
+        room *= 1 if self.is_swept else self.devices.count
+        is_cpu = self.devices.local.platform == "cpu"
+        for batches in (self.train, self.validation):
+            if isinstance(batches, Arrays):
+                batches.resident = batches.nbytes <= room and not (is_cpu and batches.is_on_disk)
+                room -= batches.nbytes if batches.resident else 0
+
+    def record_shapes(self, batch: Batch) -> StepRecord:
+        """The shapes of what a step records about a batch of such shapes."""
+        key = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(batch))
+        if key not in self._record_shapes:
+            trainer = self.trials[0].trainer
+            self._record_shapes[key] = trainer.record_shapes(self.shapes, batch, logs=self.logs)
+        return self._record_shapes[key]
 
     def trainer(self, settings: Traced) -> Trainer:
         return self.build(settings) if self.build else self.trials[0].trainer
@@ -76,19 +124,22 @@ class Group:
         return {name: np.float32(trial.run.config[name]) for name in self.traced}
 
 
-def _check(
+def _check_model(trainer: Trainer, x: PyTree, y: PyTree) -> None:
+    checks.check_layout(trainer.model, x)
+    checks.check_head(trainer.model, trainer.objective)
+    checks.check_masks_move(trainer.model, y)
+
+
+def _check_data(
     trainer: Trainer,
-    weights: tuple[Params, State] | None,
+    given: tuple[Params, State] | None,
+    x: PyTree,
     train: Batches,
     validation: Batches | None,
-) -> tuple[PyTree, TrainState]:
+) -> None:
     model, objective = trainer.model, trainer.objective
-    x, y = trainer.example(train.example)
-    checks.check_layout(model, x)
-    checks.check_head(model, objective)
-    checks.check_masks_move(model, y)
-    shapes = jax.eval_shape(lambda given: trainer.init(jax.random.key(0), x, given), weights)
-    outputs = output_shape(model, shapes.params, shapes.state, x)
+    weights = jax.eval_shape(lambda given: trainer.weights(jax.random.key(0), x, given), given)
+    outputs = output_shape(model, *weights, x)
     augment = compiled.jit(functools.partial(trainer.augmented, jax.random.key(0)))
     checks.check_values(train, objective, outputs, trainer.augment and augment)
     if trainer.augment is not None:
@@ -98,7 +149,6 @@ def _check(
         x_held, y_held = abstract(validation.example)
         checks.check_layout(model, x_held)
         check_pixel_range(model, validation)
-        outputs = output_shape(model, shapes.params, shapes.state, x_held)
+        outputs = output_shape(model, *weights, x_held)
         checks.check_values(validation, objective, outputs)
         jax.eval_shape(lambda *pair: objective.totals(*pair), outputs, y_held)
-    return x, shapes

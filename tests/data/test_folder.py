@@ -114,7 +114,7 @@ def test_predictions_follow_the_folder_and_no_batch_is_one_image(tmp_path):
     assert [len(labels) for _, labels in folder.stream(5)] == [5, 6]
 
 
-def test_training_starts_after_two_batches_while_later_ones_are_decoded(tmp_path, monkeypatch):
+def test_training_starts_after_one_batch_while_later_ones_are_decoded(tmp_path, monkeypatch):
     folder, reached_the_end = shades(tmp_path), threading.Event()
     decode = type(folder).decode
 
@@ -125,7 +125,8 @@ def test_training_starts_after_two_batches_while_later_ones_are_decoded(tmp_path
 
     batches = open_batches(folder.stream(1, shuffle=False, workers=1), 1)
     monkeypatch.setattr(type(folder), "decode", watched)
+    monkeypatch.setattr("jaxcnn.training.batches._SECONDS_PER_BLOCK", 0)
     blocks = batches.blocks(0, [[0]])
-    assert next(blocks).steps == 2
+    assert next(blocks).steps == 1
     assert reached_the_end.wait(60)
-    assert [block.steps for block in blocks] == [8, 2]
+    assert sum(block.steps for block in blocks) == 11

@@ -3,7 +3,6 @@ import csv
 import functools
 import io
 import os
-import types
 from pathlib import Path
 
 import jax
@@ -12,7 +11,6 @@ import optax
 import pytest
 
 import jaxcnn as jc
-from jaxcnn.sweeps.groups import most_at_once
 from jaxcnn.training import compiled
 from jaxcnn.training.devices import Devices
 from jaxcnn.training.progress import LiveTable
@@ -211,16 +209,6 @@ def test_trials_run_together_as_far_as_memory_allows(memory, trials, widths, mon
     )
     sweep(lambda: linear(0.1), jc.grid(seed=range(trials)), epochs=1, validation=None)
     assert seen == widths
-
-
-def test_a_groups_size_follows_the_memory():
-    trainer = jc.trainer(small_model(), optax.adam(0.1))
-    shapes = jax.eval_shape(trainer.init, KEY, X)
-    group = types.SimpleNamespace(
-        trials=[types.SimpleNamespace(trainer=trainer)], shapes=shapes, x=X
-    )
-    some, twice = most_at_once(group, 2**26), most_at_once(group, 2**27)
-    assert 50 < some == twice // 2 < 1000
 
 
 def test_a_trials_place_in_its_group_changes_no_bit():

@@ -27,6 +27,10 @@ def train(kind, adam=True, **options):
         runs = jc.sweep(
             build, jc.grid(lr=[0.003, 0.01, 0.03], seed=[0, 1]), halving=2, **options
         ).trials
+    return arrays_of(runs)
+
+
+def arrays_of(runs):
     parts = [
         {
             "result": (run.params, run.state, run.opt_state),
@@ -42,6 +46,46 @@ def train(kind, adam=True, **options):
 def unbroken(kind):
     """The job with SGD, on one device and with no checkpoint, to compare others with."""
     return train(kind, adam=False)
+
+
+def share_of_stream(rows):
+    """Those `rows` of each batch. The halves of the fourth differ, and the last has only one."""
+    from tests.training.common import X, Y
+
+    cuts = [16, 32, 48, 59]
+    batches = zip(np.split(X, cuts), np.split(Y, cuts), strict=True)
+    return [(x[rows], y[rows]) for x, y in batches if len(y[rows])]
+
+
+def train_on_shares(rows, folder=None):
+    from tests.training.common import fit, linear, sweep
+
+    data = share_of_stream(rows)
+    options = {"data": data, "validation": data[1:], "checkpoint": folder, "resume": bool(folder)}
+    fit(epochs=1, **options)
+    found = sweep(linear, jc.grid(lr=[0.1, 0.2]), data[:2], validation=None)
+    run = fit(epochs=2, **options)
+    logits = jc.predict(linear(0)[0], run.params, run.state, share_of_stream(slice(None))[0][0])
+    return arrays_of([run, *found.trials]) | {"logits": logits}
+
+
+def misread_shares(rows, process, folder):
+    """Print what comes of the second process's share changing, and of its failing."""
+    from tests.training.common import fit
+
+    def failing():
+        yield from data[:2]
+        if process == 1:
+            raise OSError("gone")
+
+    data = share_of_stream(rows)
+    changed = [(x + process, y) for x, y in data]
+    resume = {"validation": data[1:], "checkpoint": folder, "resume": True, "epochs": 2}
+    for options in ({"data": changed, **resume}, {"data": failing()}):
+        try:
+            fit(**options)
+        except (OSError, RuntimeError, ValueError) as error:
+            print("failed:", error)
 
 
 def disagree(process):
@@ -70,11 +114,19 @@ if __name__ == "__main__":
     args = parser.parse_args()
     jax.config.update("jax_disable_most_optimizations", True)  # As in conftest.py.
     joined = args.process is not None
+    if args.kind == "shares":
+        jax.config.update("jax_num_cpu_devices", 2)
     if joined:
         address = f"127.0.0.1:{args.port}"
         jax.distributed.initialize(address, 2, args.process, coordinator_bind_address=address)
-    options = {"checkpoint": args.out / "checkpoint", "resume": True, "verbose": joined}
-    arrays = train(args.kind, adam=not joined, epochs=args.epochs, **options)
+    folder = args.out / "checkpoint"
+    if args.kind == "shares":
+        rows = slice(8 * args.process, 8 * args.process + 8)
+        arrays = train_on_shares(rows, folder)
+        misread_shares(rows, args.process, folder)
+    else:
+        options = {"checkpoint": folder, "resume": True, "verbose": joined}
+        arrays = train(args.kind, adam=not joined, epochs=args.epochs, **options)
     np.savez(args.out / f"{args.process or 0}.npz", **arrays)
     if joined and args.kind == "fit":
         disagree(args.process)

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jaxcnn as jc
-from jaxcnn.training import epoch, loss_scaling
+from jaxcnn.training import calls, loss_scaling
 from jaxcnn.training.carry import float_vectors
 from tests.helpers import KEY, assert_close, linear_model, normal
 from tests.training.common import DATA, SGD, X, fit
@@ -33,7 +33,7 @@ def test_divergence_names_its_step_and_keeps_the_last_epoch():
 
 @pytest.mark.parametrize("seconds", [0, 1e9])
 def test_state_that_overflows_is_divergence_at_its_own_step(seconds, monkeypatch):
-    monkeypatch.setattr(epoch, "_SECONDS_PER_CALL", seconds)
+    monkeypatch.setattr(calls, "_SECONDS_PER_CALL", seconds)
     with pytest.raises(jc.DivergenceError, match="step 7, in epoch 2") as caught:
         fit(keeping(jnp.ones(()), lambda value, x: value * 1e6), epochs=3)
     assert caught.value.run.state["keeper"]["value"] == pytest.approx(1e24)

@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import jaxcnn as jc
-from jaxcnn.training import compiled, epoch
+from jaxcnn.training import calls, compiled
 from jaxcnn.training.options import OPTION_NAMES
 from tests.compiles import counting_compiles
 from tests.helpers import (
@@ -52,7 +52,7 @@ def test_it_learns_and_reports():
 
 def test_the_key_decides_the_run_however_calls_are_cut(monkeypatch):
     first = fit(small_model(), epochs=2)
-    monkeypatch.setattr(epoch, "_SECONDS_PER_CALL", 0)
+    monkeypatch.setattr(calls, "_SECONDS_PER_CALL", 0)
     again, other = (fit(small_model(), epochs=2, key=key) for key in (KEY, jax.random.key(1)))
     assert_same(
         (again.params, again.state, again.history), (first.params, first.state, first.history)
