@@ -7,7 +7,7 @@ their mean over the batch is the weighted mean.
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,8 +52,9 @@ def cross_entropy(
         logits: One value per class, along the last axis.
         targets: Class numbers or rows of probabilities, for each sample or for each pixel.
         smoothing: Moves that share of each target's weight to the uniform distribution.
-        weights: One for each class. As in PyTorch, the batch's loss is divided by the total weight
-            of its class numbers, or by the number of its rows of probabilities.
+        weights: One for each class: a list, or a dict or a pandas series by class number. As in
+            PyTorch, the batch's loss is divided by the total weight of its class numbers, or by
+            the number of its rows of probabilities.
         ignore: A label that counts for nothing, such as 255 for unlabelled pixels.
 
     Example:
@@ -155,10 +156,11 @@ def combine(*terms: Callable[..., Array], factors: Sequence[ArrayLike] | None = 
         [12.0]
     """
     factors = [1.0] * len(terms) if factors is None else factors
-    if not (terms and all(map(callable, terms))) or len(factors) != len(terms):
+    has_factors = isinstance(factors, Sized) and len(factors) == len(terms)
+    if not (terms and all(map(callable, terms)) and has_factors):
         raise TypeError(
             f"combine takes losses, and a factor for each, but got {format_value(terms):.80} and "
-            f"{len(factors)} factors."
+            f"the factors {format_value(factors):.80}."
         )
     for factor in factors:
         require_number("Each factor", factor)

@@ -104,7 +104,9 @@ class Objective:
     def identity(self) -> tuple[Any, ...] | None:
         """A value that decides all that it computes, or `None` if only a trace could tell."""
         leaves, structure = jax.tree.flatten([settings(fn) for _, fn in self.scores])
-        if not self.is_built_in or any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        # The order of a pandas series is in its keys, which its array leaves out.
+        is_opaque = any(isinstance(one, jax.core.Tracer) or hasattr(one, "keys") for one in leaves)
+        if not self.is_built_in or is_opaque:
             return None
         values = [(type(leaf), np.asarray(leaf)) for leaf in leaves]
         contents = tuple((kind, a.dtype, a.shape, a.tobytes()) for kind, a in values)

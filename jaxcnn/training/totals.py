@@ -1,6 +1,6 @@
 """The arithmetic of `losses`, in a form that adds up over batches."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from jaxcnn.core.settings import require_number
 from jaxcnn.kernels.dtypes import as_float, widen
 from jaxcnn.training.labels import are_probabilities, as_pairs, as_probabilities
 
-ClassWeights = ArrayLike | Sequence[ArrayLike]
+ClassWeights = ArrayLike | Sequence[ArrayLike] | Mapping[int, ArrayLike]
 
 _LEAST_DOUBT = 1e-12
 
@@ -141,8 +141,9 @@ def binary_cross_entropy(
     values = optax.sigmoid_binary_cross_entropy(logits, targets)
     if positive_weight is not None:
         factors: Any = positive_weight
-        if isinstance(factors, Sequence) or np.ndim(factors):
-            factors = _checked_weights(factors, logits.shape[-1] if logits.ndim > 1 else 1)
+        if isinstance(factors, Sequence | Mapping) or np.ndim(factors):
+            labels = logits.shape[-1] if logits.ndim > 1 else 1
+            factors = _checked_weights(factors, labels, of_columns=True)
         else:
             require_number("positive_weight", factors, 0)
         extra = jnp.broadcast_to(factors, logits.shape) - 1
@@ -185,7 +186,11 @@ def _kept_rows(outputs: Array, targets: Array, ignore: int | None) -> tuple[Arra
     return rows, (rows != 0).any(-1)
 
 
-def _checked_weights(weights: ClassWeights, classes: int) -> Array:
+def _checked_weights(weights: Any, classes: int, of_columns: bool = False) -> Array:
+    if isinstance(weights, str):
+        raise ValueError(f"weights needs one number for each class, but got {weights!r}.")
+    if hasattr(weights, "keys"):
+        weights = _in_class_order(weights, classes, of_columns)
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(weights))
     array: Any = jnp.asarray(weights, "float32") if traced else np.asarray(weights, "float32")
     if array.shape != (classes,):
@@ -196,6 +201,23 @@ def _checked_weights(weights: ClassWeights, classes: int) -> Array:
     if not traced and not (np.isfinite(array).all() and array.min() >= 0 and array.max() > 0):
         raise ValueError(f"weights must be finite, not negative and not all 0, but are {array}.")
     return jnp.asarray(array)
+
+
+def _in_class_order(weights: Any, classes: int, of_columns: bool) -> list[Any]:
+    """The values of a dict or a pandas series, whose `value_counts` puts common classes first."""
+    by_key = dict(weights.items())
+    if by_key.keys() == set(range(classes)):
+        return [by_key[number] for number in range(classes)]
+    if not isinstance(weights, Mapping):
+        # A statistic of a frame's columns is in the order of the labels, sorted or not.
+        follows_columns = of_columns and weights.name not in ("count", "proportion")
+        if follows_columns or weights.index.is_monotonic_increasing:
+            return list(weights)
+    raise ValueError(
+        f"weights has the keys {list(by_key)!r:.80}, which are not the class numbers 0 to "
+        f"{classes - 1}. List the weights in the classes' order: "
+        f"[weights[name] for name in classes]."
+    )
 
 
 def sample_mean(values: Array, keep_axes: int = 1) -> Array:

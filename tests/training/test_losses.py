@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 
 import jaxcnn as jc
@@ -208,3 +209,42 @@ def test_optaxs_cross_entropy_takes_class_numbers(labels):
     logits = LOGITS[: len(labels)]
     scores = evaluate(logits, labels, loss=optax.softmax_cross_entropy)
     assert_close(scores["loss"], surprise(logits, labels.ravel()).mean())
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        {2: 3, 0: 1, 1: 2},
+        pd.Series([2, 2, 2, 1, 1, 0]).value_counts(),
+        pd.Series(list("cccbba")).value_counts().sort_index(),
+        pd.Series(pd.Categorical(list("aaabbc"), list("cba"))).value_counts().sort_index(),
+    ],
+)
+def test_weights_with_keys_go_to_their_classes(weights):
+    each = optax.softmax_cross_entropy_with_integer_labels(LOGITS, LABELS)
+    found = jc.losses.cross_entropy(LOGITS, LABELS, weights=weights).mean()
+    assert_close(found, np.average(each, weights=LABELS + 1))
+
+
+@pytest.mark.parametrize(
+    "weights", [pd.Series(list("cccbba")).value_counts(), {"a": 1, "b": 2, "c": 3}, {1: 5}]
+)
+def test_weights_in_an_unknown_order_are_refused(weights):
+    with pytest.raises(ValueError, match="in the classes' order"):
+        jc.losses.cross_entropy(LOGITS, LABELS, weights=weights)
+    with pytest.raises(ValueError, match="in the classes' order"):
+        jc.losses.binary_cross_entropy(LOGITS, ROWS, positive_weight=weights)
+
+
+def test_positive_weights_follow_a_frames_columns():
+    counts = pd.DataFrame(ROWS, columns=list("zxy")).sum()
+    found = jc.losses.binary_cross_entropy(LOGITS, ROWS, positive_weight=counts)
+    assert_close(found, jc.losses.binary_cross_entropy(LOGITS, ROWS, positive_weight=[2, 2, 1]))
+
+
+def test_series_that_differ_only_in_their_keys_share_no_program():
+    for keys in [0, 1, 2], [2, 1, 0]:
+        weights = pd.Series([1.0, 2, 3], keys)
+        loss = functools.partial(jc.losses.cross_entropy, weights=weights)
+        found = jc.evaluate(jc.identity(), {}, {}, (LOGITS, LABELS), loss=loss)["loss"]
+        assert_close(found, loss(LOGITS, LABELS).mean())
