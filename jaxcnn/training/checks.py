@@ -46,9 +46,7 @@ def check_layout(model: Layer, x: PyTree) -> None:
 
 
 def check_head(model: Layer, objective: Objective) -> None:
-    """Refuse a model that ends in probabilities before a loss that takes logits."""
-    if bare(objective.loss) not in SOFTMAX_LOSSES + SIGMOID_LOSSES:
-        return
+    """Refuse a model that ends in probabilities before a loss or a metric that takes logits."""
     match _last_op(model):
         case ops.Softmax(log=False):
             name = "softmax"
@@ -56,10 +54,26 @@ def check_head(model: Layer, objective: Objective) -> None:
             name = "sigmoid"
         case _:
             return
-    raise ValueError(
-        f"The model ends in {name}, but the loss takes logits and applies that itself. Remove "
-        f"the {name}; for probabilities, use jax.nn.{name}(jc.predict(...))."
-    )
+    if any(bare(term) in SOFTMAX_LOSSES + SIGMOID_LOSSES for term in terms(objective.loss)):
+        raise ValueError(
+            f"The model ends in {name}, but the loss takes logits and applies that itself. Remove "
+            f"the {name}; for probabilities, use jax.nn.{name}(jc.predict(...))."
+        )
+    for score, fn in objective.scores:
+        if _misreads_probabilities(fn, name):
+            raise ValueError(
+                f"The model ends in {name}, but the metric {score!r} takes logits. Move the "
+                f"{name} from the model into your loss."
+            )
+
+
+def _misreads_probabilities(metric: Callable[..., Any], head: str) -> bool:
+    """Every sigmoid is above a logit's threshold of 0, and a second softmax reorders samples."""
+    if not isinstance(metric, ClassMetric):
+        return bare(metric) is losses.binary_accuracy
+    if head == "softmax":
+        return metric.gather
+    return not metric.gather and metric.reader.multilabel is not False
 
 
 def check_masks_move(model: Layer, targets: PyTree) -> None:

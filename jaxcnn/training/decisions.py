@@ -22,6 +22,8 @@ from jaxcnn.training.labels import (
 )
 
 _VALUES_PER_BLOCK = 2**22
+#: Fewer logits than this may well all lie between 0 and 1.
+_FEWEST_TO_JUDGE = 8
 
 
 class Decisions(NamedTuple):
@@ -92,8 +94,13 @@ class Reader:
         logits, predicted, actual, kept = (a.reshape(-1, a.shape[-1]) for a in tables)
         return Decisions(logits, predicted, actual, kept, multilabel)
 
-    def read_in_blocks(self, outputs: np.ndarray, targets: np.ndarray) -> Iterator[Decisions]:
-        """Check and read a whole data set, some samples at a time."""
+    def read_in_blocks(
+        self, outputs: np.ndarray, targets: np.ndarray, *, for_ranking: bool = False
+    ) -> Iterator[Decisions]:
+        """Check and read a whole data set, some samples at a time.
+
+        `for_ranking` says that the samples will be ranked by their outputs, as for a ROC curve.
+        """
         for name, array in (("outputs", outputs), ("labels", targets)):
             if not (array.ndim and array.size) or array.dtype.kind not in "biufV":
                 raise ValueError(
@@ -107,10 +114,31 @@ class Reader:
                 "The outputs look like class numbers. Pass the logits, as jc.predict gives them."
             )
         size = max(1, _VALUES_PER_BLOCK // outputs[0].size)
+        self._require_logits(outputs[:size], targets, for_ranking)
         for start in range(0, len(outputs), size):
             logits, labels = outputs[start : start + size], targets[start : start + size]
             self.check(logits, labels, start)
             yield self.read(jnp.asarray(logits, float), labels.astype(np.float32))
+
+    def _require_logits(self, outputs: np.ndarray, targets: np.ndarray, for_ranking: bool) -> None:
+        """Refuse probabilities where taking them for logits would change the score."""
+        least, most = float(outputs.min()), float(outputs.max())
+        is_unsure = ((outputs > 0) & (outputs <= 0.5)).any()
+        if outputs.size < _FEWEST_TO_JUDGE or not (least >= 0 and most <= 1 and is_unsure):
+            return
+        if _is_single(outputs) or self._is_multilabel(outputs, targets):
+            # An untrained model's logits may all lie in a narrow part of that range.
+            are_misread = not for_ranking and most - least > 0.5
+            fix = "outputs > 0.5"
+        else:
+            are_misread = for_ranking and outputs.shape[-1] > 2
+            are_misread &= np.allclose(outputs.sum(-1, np.float32), 1, atol=1e-2)
+            fix = "np.log(outputs)"
+        if are_misread:
+            raise ValueError(
+                f"The outputs look like probabilities. Pass the logits, as jc.predict gives them, "
+                f"or {fix}."
+            )
 
     def _is_multilabel(self, outputs: Any, targets: Any) -> bool:
         if self.multilabel is not None:

@@ -104,7 +104,7 @@ class ClassMetric(Metric):
     def __call__(self, outputs: ArrayLike, targets: ArrayLike) -> float:
         outputs, targets = np.asarray(outputs), np.asarray(targets)
         reader, accumulator = self.reader.for_data(outputs, targets), Accumulator(self)
-        for decisions in reader.read_in_blocks(outputs, targets):
+        for decisions in reader.read_in_blocks(outputs, targets, for_ranking=self.gather):
             accumulator.add(self.measure(decisions, reader.ignore))
         return accumulator.result()
 

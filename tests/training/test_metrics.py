@@ -230,3 +230,33 @@ def test_outputs_that_are_nan_are_wrong():
     outputs = np.full_like(normal(24, 6), np.nan)
     assert [M.f1()(outputs, LABELS), M.top_k(5)(outputs, LABELS)] == [0, 0]
     assert np.isnan(M.auroc()(outputs, LABELS))
+
+
+def test_probabilities_are_not_taken_for_logits():
+    logits, labels = 3 * normal(40, 3), np.arange(40) % 3
+    chances, answers = np.asarray(jax.nn.sigmoid(logits)), normal(40, 3, seed=1) > 0
+    for score in jc.metrics.f1(), jc.report:
+        for outputs, targets in (chances, answers), (chances[:, 0], answers[:, 0]):
+            with pytest.raises(ValueError, match="look like probabilities"):
+                score(outputs, targets)
+    with pytest.raises(ValueError, match="look like probabilities"):
+        jc.metrics.auroc()(softmax(logits, -1), labels)
+
+    # Where they give the same score, they are as good as logits.
+    assert jc.metrics.f1()(chances > 0.5, answers) == jc.metrics.f1()(logits, answers)
+    assert jc.metrics.f1()(softmax(logits, -1), labels) == jc.metrics.f1()(logits, labels)
+    assert_close(jc.metrics.auroc()(chances, answers), sk.roc_auc_score(answers, chances))
+
+
+@pytest.mark.parametrize(
+    ("head", "metric"),
+    [
+        (jc.sigmoid(), jc.metrics.f1(multilabel=True)),
+        (jc.sigmoid(), jc.losses.binary_accuracy),
+        (jc.softmax(), jc.metrics.auroc(multilabel=False)),
+    ],
+)
+def test_a_metric_refuses_a_model_that_ends_in_probabilities(head, metric):
+    data = normal(3, 3), np.eye(3)
+    with pytest.raises(ValueError, match="from the model into your loss"):
+        jc.evaluate(head, {}, {}, data, loss=jc.losses.squared_error, metrics=[metric])
