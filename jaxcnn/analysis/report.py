@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxcnn.core.settings import is_in_order
 from jaxcnn.tables import format_table
 from jaxcnn.training import metrics
 from jaxcnn.training.decisions import Decisions, Reader
@@ -100,6 +101,8 @@ def report(
 
 def class_names(classes: Iterable[Any] | None, count: int) -> list[Any]:
     """The given names, or else the classes' numbers."""
+    if not (classes is None or isinstance(classes, str) or is_in_order(classes)):
+        raise ValueError(f"classes must list the names in order, but got {classes!r:.80}.")
     names = list(range(count) if classes is None else classes)
     if len(names) != count:
         raise ValueError(f"There are {len(names)} class names for {count} classes.")

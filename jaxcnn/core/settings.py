@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -50,6 +50,11 @@ def require_flag(name: str, value: Any) -> None:
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         raise LayerError(f"{name} must be one of {list(choices)}, but got {value!r}.")
+
+
+def is_in_order(names: Any) -> bool:
+    """Whether `names` lists things in turn. A set has no order, and a dict may give another."""
+    return isinstance(names, Iterable) and not isinstance(names, str | set | frozenset | Mapping)
 
 
 def _is_real_scalar(value: Any) -> bool:

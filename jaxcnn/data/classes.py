@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxcnn.core.settings import is_in_order
+
 _SPLIT = re.compile(
     r"(?<![a-z])(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval(uation)?|hold[_ -]?out)"
     r"([_ -]?(data)?(set)?(?![a-z])(?<![_ -]))"
@@ -38,10 +40,11 @@ def named_labels(labels: np.ndarray, classes: tuple[str, ...]) -> Labels:
 
 def class_names(classes: Iterable[object]) -> tuple[str, ...]:
     """The user's list of classes, as names that compare equal to those of folders."""
-    names = tuple(composed(str(name)) for name in classes)
-    if isinstance(classes, str | set | frozenset) or len(set(names)) < len(names):
-        raise ValueError(f"classes must list each name once, in order, but got {classes!r:.200}.")
-    return names
+    if is_in_order(classes):
+        names = tuple(composed(str(name)) for name in classes)
+        if len(set(names)) == len(names):
+            return names
+    raise ValueError(f"classes must list each name once, in order, but got {classes!r:.200}.")
 
 
 def shared_classes(

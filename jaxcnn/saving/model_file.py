@@ -10,6 +10,7 @@ from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer, Params, State, as_layer
 from jaxcnn.core.matching import check_weights, one_tree, with_weights
+from jaxcnn.core.settings import is_in_order
 from jaxcnn.io import files
 from jaxcnn.io.paths import PathLike
 from jaxcnn.io.weights import weights_by_key, weights_in
@@ -145,8 +146,8 @@ def _is_name(name: Any) -> bool:
 
 
 def _class_names(classes: Iterable[str], model: Layer) -> list[Any]:
-    is_ordered = isinstance(classes, Iterable) and not isinstance(classes, str | Set | Mapping)
-    names = [n.item() if isinstance(n, np.generic) else n for n in classes] if is_ordered else []
+    listed = classes if is_in_order(classes) else []
+    names = [name.item() if isinstance(name, np.generic) else name for name in listed]
     if not names or not all(map(_is_name, names)):
         raise TypeError(f"classes must list a name for each output, but got {classes!r:.80}.")
     outputs = _count_outputs(model)

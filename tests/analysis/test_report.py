@@ -63,3 +63,10 @@ def test_the_plot_of_pixels_shows_percentages():
 def test_bad_input_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         jc.report(*arguments)
+
+
+@pytest.mark.parametrize("classes", [{"cat": 1, "dog": 0}, {"cat", "dog"}, 2])
+def test_class_names_need_an_order(classes):
+    for show in jc.report, jc.plot.confusion_matrix:
+        with pytest.raises(ValueError, match="names in order"):
+            show(np.eye(2), np.arange(2), classes)

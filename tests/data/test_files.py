@@ -207,3 +207,9 @@ def test_splits_and_folds_of_files_keep_each_target_and_row(tmp_path):
             images, labels = part.arrays()
             assert images[:, 0, 0, 0].tolist() == part.rows.tolist()
             assert [part.classes[n] for n in labels] == frame.label.iloc[part.rows].tolist()
+
+
+@pytest.mark.parametrize("classes", [{"dog": 2, "cat": 1, "ant": 0}, 3])
+def test_class_names_need_an_order(paths, classes):
+    with pytest.raises(ValueError, match="each name once, in order"):
+        jc.data.image_files(paths, NAMES, 2, classes=classes)
