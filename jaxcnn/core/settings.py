@@ -42,6 +42,15 @@ def require_number(
     raise LayerError(f"{name} must be {needed}, but got {value!r}.")
 
 
+def require_epsilon(value: Any) -> None:
+    """A norm's epsilon stands where PyTorch's norms take their number of channels."""
+    require_number("epsilon", value, 0, above=True)
+    if isinstance(value, numbers.Integral) and int(value) > 1:
+        raise LayerError(
+            f"got {value} for epsilon. The number of channels is inferred, so leave it out."
+        )
+
+
 def require_flag(name: str, value: Any) -> None:
     if not isinstance(value, bool | np.bool_):
         raise LayerError(f"{name} must be True or False, but got {value!r}.")

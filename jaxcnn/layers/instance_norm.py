@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer, Params, Sketch, factory
-from jaxcnn.core.settings import require_number
+from jaxcnn.core.settings import require_epsilon
 from jaxcnn.core.shapes import PyTree
 from jaxcnn.layers.base import Shape, Weight, ones, weighted, zeros
 from jaxcnn.layers.fusion import fusing, pending
@@ -26,7 +26,7 @@ def instance_norm(epsilon: ArrayLike = 1e-5, *, affine: bool = False) -> Layer:
         >>> jc.instance_norm().apply({}, {}, x, jc.eval_mode())[0].ravel().round(3).tolist()
         [-1.0, 1.0]
     """
-    require_number("epsilon", epsilon, 0, above=True)
+    require_epsilon(epsilon)
 
     def weights(shape: Sketch) -> dict[str, Weight]:
         if not affine:

@@ -11,7 +11,7 @@ from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer, Params, Sketch, State, factory
 from jaxcnn.core.mode import Mode
-from jaxcnn.core.settings import require_int, require_number
+from jaxcnn.core.settings import require_epsilon, require_int, require_number
 from jaxcnn.core.shapes import PyTree
 from jaxcnn.layers.base import (
     Initializer,
@@ -141,7 +141,7 @@ def _affine(
     scale_init: Initializer,
     bias_init: Initializer,
 ) -> Weights:
-    require_number("epsilon", op.epsilon, 0, above=True)
+    require_epsilon(op.epsilon)
 
     def weights(shape: Sketch) -> dict[str, Weight]:
         scale = Weight(shape[-1:], scale_init)
