@@ -278,7 +278,8 @@ def as_layer(candidate: Any) -> Layer:
     if is_factory(candidate):
         parameters = inspect.signature(candidate).parameters.values()
         needed = ", ".join(p.name for p in parameters if p.default is p.empty)
-        fix = f"Call it: jc.{candidate.__name__}({needed})."
+        prefix = "jc.models" if candidate.__module__.startswith("jaxcnn.models.") else "jc"
+        fix = f"Call it: {prefix}.{candidate.__name__}({needed})."
     elif callable(candidate):
         fix = f"Wrap the function: jc.elementwise({format_value(candidate)})."
     elif isinstance(candidate, list | tuple):

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jaxcnn.core.combinators import serial
+from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer
-from jaxcnn.core.settings import require_int
+from jaxcnn.core.settings import is_in_order, require_int
 from jaxcnn.layers.activations import relu
 from jaxcnn.layers.conv import conv
 from jaxcnn.layers.dense import dense
@@ -23,6 +24,8 @@ def numbered(name: str, layers: Iterable[Layer]) -> dict[str, Layer]:
 
 def checked_depths(depths: Sequence[int], least: int = 0) -> list[int]:
     """Each stage's number of blocks."""
+    if not is_in_order(depths):
+        raise LayerError(f"depths must list each stage's number of blocks, but got {depths!r}.")
     return [require_int("Each of depths", depth, least) for depth in depths]
 
 

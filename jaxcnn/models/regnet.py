@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from jaxcnn.core.combinators import residual, serial
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer
+from jaxcnn.core.settings import is_in_order
 from jaxcnn.layers.activations import relu
 from jaxcnn.layers.attention import squeeze_excite
 from jaxcnn.layers.pool import global_avg_pool
@@ -72,6 +73,8 @@ def regnet(
         return serial(**parts)
 
     stem, depths = 32, checked_depths(depths, least=1)
+    if not is_in_order(widths) or len(widths) != len(depths):
+        raise LayerError(f"widths must have one number for each of depths, but got {widths!r}.")
     stages = [stage(*sizes) for sizes in zip([stem, *widths[:-1]], widths, depths, strict=True)]
     body = serial(
         stem=conv_unit(stem, 3, relu(), stride=2),

@@ -223,3 +223,12 @@ def test_a_reading_counts_what_init_makes(name):
     model = REDUCED[name](4)
     params, _ = jax.eval_shape(lambda: model.init(KEY, (1, 32, 32, 3)))
     assert Reading(model).parameters == sum(leaf.size for leaf in jax.tree.leaves(params))
+
+
+def test_errors_in_building_name_their_cause():
+    with pytest.raises(jc.LayerError, match="depths must list"):
+        jc.models.densenet(depths=3)
+    with pytest.raises(jc.LayerError, match="one number for each of depths"):
+        jc.models.regnet(depths=(1, 1), widths=(8,), group_width=8)
+    with pytest.raises(TypeError, match=r"Call it: jc\.models\.resnet18\(\)"):
+        jc.models.encoder_unet(jc.models.resnet18)
