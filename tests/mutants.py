@@ -13,6 +13,12 @@ from pathlib import Path
 #: The file, the right code, the wrong code, and the tests that should notice.
 MUTANTS = [
     (
+        "training/totals.py",
+        "[by_key[number] for number in range(classes)]",
+        "list(by_key.values())",
+        "training/test_losses.py -k with_keys",
+    ),
+    (
         "analysis/attribution.py",
         "jnp.where(are_logits, 0, 0.5)",
         "0",
