@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcnn.core.settings import require_int
+from jaxcnn.core.settings import require_flag, require_int
 from jaxcnn.data.bad_files import count_cores, find_unreadable, refuse
 from jaxcnn.data.classes import named_labels
 from jaxcnn.data.images import ImageReader
@@ -60,10 +60,10 @@ class ImageFolder:
     def stream(
         self,
         batch_size: int,
+        balanced: bool = False,
         *,
         shuffle: bool = True,
         seed: int = 0,
-        balanced: bool = False,
         workers: int | None = None,
     ) -> ImageStream:
         """Batches for sets larger than memory, decoded ahead in threads. The last may be short.
@@ -75,13 +75,14 @@ class ImageFolder:
         for name, value in (("batch_size", batch_size), ("workers", threads)):
             if not isinstance(value, int | np.integer) or value < 1:
                 raise ValueError(f"{name} must be a positive integer, but got {value!r}.")
+        require_flag("balanced", balanced)
         if balanced and not shuffle:
             raise ValueError("A balanced stream draws at random, so it needs shuffle=True.")
         members = balanced_members(self.labels) if balanced else None
         return ImageStream(self, batch_size, seed if shuffle else None, threads, members)
 
     def split(
-        self, share: float, *, seed: int = 0, groups: Any = None, stratify: Any = True
+        self, share: float, seed: int = 0, *, groups: Any = None, stratify: Any = True
     ) -> tuple["ImageFolder", "ImageFolder"]:
         """`(rest, held out)`, as `jc.data.split` gives them."""
         held = hold_out(self.labels, len(self), share, seed, groups, stratify)

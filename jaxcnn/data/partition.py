@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxcnn import extras
+from jaxcnn.core.settings import require_int
 from jaxcnn.core.shapes import PyTree
 from jaxcnn.data.columns import as_codes, as_list
 from jaxcnn.data.strata import are_label_rows, binned, members_of, strata_of
@@ -28,6 +29,7 @@ def hold_out(
         raise ValueError(f"share must be a number between 0 and 1, but got {share!r}.")
     if total < 2:
         raise ValueError(f"A split needs two samples or more, but got {total}.")
+    require_int("seed", seed, least=0)
     strata, rng = _strata(targets, total, stratify), np.random.default_rng(seed)
     if groups is not None:
         return _hold_out_groups(binned(strata, 2), _groups(groups, total, 2), share, rng)
@@ -45,6 +47,7 @@ def fold_numbers(
     """For each of `total` samples, the fold that holds it out."""
     if not (isinstance(k, int | np.integer) and 2 <= k <= total):
         raise ValueError(f"k must be an integer from 2 to the {total} samples, but got {k!r}.")
+    require_int("seed", seed, least=0)
     splitters = extras.require("sklearn.model_selection", "data")
     strata, rng = binned(_strata(targets, total, stratify), k), np.random.default_rng(seed)
     if groups is None:

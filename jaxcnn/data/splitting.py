@@ -15,7 +15,7 @@ Data = TypeVar("Data", Pair, ImageFolder)
 
 
 def split(
-    data: Data, share: float, *, seed: int = 0, groups: Any = None, stratify: Any = True
+    data: Data, share: float, seed: int = 0, *, groups: Any = None, stratify: Any = True
 ) -> tuple[Data, Data]:
     """`(rest, held out)`, where `share` of the samples, to the nearest one, are held out.
 

@@ -44,7 +44,6 @@ def save(
     path: PathLike,
     params: Params,
     state: State,
-    *,
     model: Layer | None = None,
     classes: Iterable[str] | None = None,
     preprocess: Any = None,

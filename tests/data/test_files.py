@@ -213,3 +213,14 @@ def test_splits_and_folds_of_files_keep_each_target_and_row(tmp_path):
 def test_class_names_need_an_order(paths, classes):
     with pytest.raises(ValueError, match="each name once, in order"):
         jc.data.image_files(paths, NAMES, 2, classes=classes)
+
+
+@pytest.mark.parametrize("seed", [KEY, None, -1])
+def test_a_seed_is_an_integer(paths, seed):
+    data = jc.data.image_files(paths, NAMES, 2)
+    with pytest.raises(ValueError, match="seed must be an integer"):
+        data.split(0.5, seed)
+    with pytest.raises(ValueError, match="seed must be an integer"):
+        jc.data.folds(data, 2, None, seed)
+    with pytest.raises(ValueError, match="seed must be an integer"):
+        data.stream(2, True, seed=seed)
