@@ -44,14 +44,15 @@ class EarlyStopping:
     monitor: Monitor
 
     def improves(self, history: History, best_epoch: int) -> bool:
-        """Whether the last epoch of `history` beats `best_epoch`."""
+        """Whether the last epoch of `history` beats `best_epoch`. Any beats one with no score."""
         values = history[self.monitor.name]
-        return self.monitor.cost(values[-1]) < self.monitor.cost(values[best_epoch - 1])
+        best = self.monitor.cost(values[best_epoch - 1])
+        return best == math.inf or self.monitor.cost(values[-1]) < best
 
     def best_epoch(self, history: History, among: int) -> int:
-        """The best of the first `among` epochs."""
+        """The best of the first `among` epochs, or the last if none has a score."""
         costs = [self.monitor.cost(value) for value in history[self.monitor.name][:among]]
-        return costs.index(min(costs)) + 1
+        return len(costs) if min(costs) == math.inf else costs.index(min(costs)) + 1
 
     def is_due(self, run: Run) -> bool:
         return run.best is not None and run.epochs - run.best.epoch >= self.patience

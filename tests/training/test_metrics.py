@@ -260,3 +260,12 @@ def test_a_metric_refuses_a_model_that_ends_in_probabilities(head, metric):
     data = normal(3, 3), np.eye(3)
     with pytest.raises(ValueError, match="from the model into your loss"):
         jc.evaluate(head, {}, {}, data, loss=jc.losses.squared_error, metrics=[metric])
+
+
+def test_a_monitor_that_is_never_defined_stops_nothing():
+    x, labels = normal(8, 3), np.arange(8) % 2
+    options = {"metrics": [jc.metrics.auroc()], "monitor": "val_auroc", "patience": 1, "epochs": 3}
+    one_class = x, 0 * labels
+    run = jc.fit(jc.dense(2), optax.sgd(0.1), (x, labels), key=KEY, validation=one_class, **options)
+    assert np.isnan(run.history["val_auroc"]).all()
+    assert (run.status, run.epoch) == ("completed", 3)
