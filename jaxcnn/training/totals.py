@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxcnn.core.settings import require_number
 from jaxcnn.kernels.dtypes import as_float, widen
-from jaxcnn.training.labels import are_probabilities, as_pairs, as_probabilities
+from jaxcnn.training.labels import are_probabilities, as_pairs, as_probabilities, check_binary
 
 ClassWeights = ArrayLike | Sequence[ArrayLike] | Mapping[int, ArrayLike]
 
@@ -106,7 +106,7 @@ def binary_dice(
     weights: ClassWeights | None = None,
     ignore: int | None = None,
 ) -> Totals:
-    logits, targets, kept = as_pairs(logits, targets, ignore)
+    logits, targets, kept = _binary_pairs(logits, targets, ignore)
     # optax applies a sigmoid where the last axis has one value.
     masked = jnp.where(kept, logits, -jnp.inf)[..., None]
     of_class = _dice_of_classes(masked, targets[..., None], logits.shape, smooth)[..., 0]
@@ -137,7 +137,7 @@ def binary_cross_entropy(
     positive_weight: ClassWeights | None = None,
     ignore: int | None = None,
 ) -> Totals:
-    logits, targets, kept = as_pairs(logits, targets, ignore)
+    logits, targets, kept = _binary_pairs(logits, targets, ignore)
     values = optax.sigmoid_binary_cross_entropy(logits, targets)
     if positive_weight is not None:
         factors: Any = positive_weight
@@ -166,7 +166,7 @@ def binary_focal(
     require_number("gamma", gamma, 0)
     if alpha is not None:
         require_number("alpha", alpha, 0, 1)
-    logits, targets, kept = as_pairs(logits, targets, ignore)
+    logits, targets, kept = _binary_pairs(logits, targets, ignore)
     return Totals.of(optax.sigmoid_focal_loss(logits, targets, alpha=alpha, gamma=gamma), kept)
 
 
@@ -178,6 +178,14 @@ def squared_error(outputs: Array, targets: Array) -> Totals:
 def absolute_error(outputs: Array, targets: Array) -> Totals:
     outputs, targets, kept = as_pairs(outputs, targets)
     return Totals.of(jnp.abs(outputs - targets), kept)
+
+
+def _binary_pairs(logits: Array, targets: Array, ignore: int | None) -> tuple[Array, Array, Array]:
+    """`as_pairs`, with targets that are checked where they are concrete."""
+    logits, targets, kept = as_pairs(logits, targets, ignore)
+    if not isinstance(targets, jax.core.Tracer):
+        check_binary(targets)
+    return logits, targets, kept
 
 
 def _kept_rows(outputs: Array, targets: Array, ignore: int | None) -> tuple[Array, Array]:

@@ -248,3 +248,9 @@ def test_series_that_differ_only_in_their_keys_share_no_program():
         loss = functools.partial(jc.losses.cross_entropy, weights=weights)
         found = jc.evaluate(jc.identity(), {}, {}, (LOGITS, LABELS), loss=loss)["loss"]
         assert_close(found, loss(LOGITS, LABELS).mean())
+
+
+@pytest.mark.parametrize("name", ["binary_cross_entropy", "binary_focal", "binary_dice"])
+def test_a_binary_loss_refuses_a_black_and_white_mask(name):
+    with pytest.raises(ValueError, match="from 0 to 1, but sample 0 has 255"):
+        getattr(jc.losses, name)(LOGITS[None], 255 * ROWS[None])
