@@ -113,6 +113,12 @@ def _as_array(leaf: Any) -> np.ndarray:
     if array.dtype == object:
         array = np.array(np.asarray(array).tolist())  # A data frame whose columns differ in dtype.
     holds_numbers = array.dtype.kind in "biu" or jnp.issubdtype(array.dtype, jnp.floating)
+    if not array.shape and array.dtype == object:
+        raise ValueError(
+            f"The data must be arrays of numbers with one row per sample, but holds an object of "
+            f"type {type(leaf).__name__}. Of a split or a fold, pass one part as the data and the "
+            f"other as validation."
+        )
     if not array.shape or not holds_numbers:
         raise ValueError(
             f"The data must be arrays of numbers with one row per sample, but holds "

@@ -111,6 +111,10 @@ def are_probabilities(outputs: Any, targets: Any) -> bool:
 
 
 def require_arrays(outputs: Any, targets: Any) -> None:
+    if targets is None:
+        raise ValueError(
+            "The data has no targets. Label it, or pass a loss(outputs, targets) that needs none."
+        )
     if not (hasattr(outputs, "shape") and hasattr(targets, "shape")):
         raise ValueError(
             f"This loss compares one array with another, but got outputs {describe(outputs)} and "

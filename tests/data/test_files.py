@@ -224,3 +224,11 @@ def test_a_seed_is_an_integer(paths, seed):
         jc.data.folds(data, 2, None, seed)
     with pytest.raises(ValueError, match="seed must be an integer"):
         data.stream(2, True, seed=seed)
+
+
+def test_data_that_cannot_be_trained_on(paths):
+    model = jc.serial(jc.rescale(1 / 255), jc.flatten(), jc.dense(3))
+    unlabelled = jc.data.image_files(paths, None, 2)
+    for data, message in (unlabelled, "no targets"), (unlabelled.split(0.5), "pass one part"):
+        with pytest.raises(ValueError, match=message):
+            jc.fit(model, optax.sgd(0.1), data, key=KEY)
