@@ -2,17 +2,16 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxcnn import extras
 from jaxcnn.core.layer import Layer, Params, State, as_layer
 from jaxcnn.core.mode import eval_mode
 from jaxcnn.core.shapes import PyTree, abstract
 from jaxcnn.io.atomic import write_atomically
+from jaxcnn.io.class_names import as_class_names
 from jaxcnn.io.paths import PathLike, local_path
 from jaxcnn.kernels.dtypes import widen
 
@@ -54,7 +53,7 @@ def export(
         extras.require("onnx", "onnx")
         from jaxcnn.io.onnx.model import serialize
 
-        names = None if classes is None else _class_names(classes)
+        names = None if classes is None else [str(name) for name in as_class_names(classes)]
         content = serialize(
             model, forward, weights, abstract(x), classes=names, free_size=free_size
         )
@@ -70,12 +69,6 @@ def _jax_file(forward: Callable[[PyTree], PyTree], x: PyTree, platforms: Sequenc
     (batch,) = jax.export.symbolic_shape("batch")
     inputs = jax.tree.map(lambda a: jax.ShapeDtypeStruct((batch, *a.shape[1:]), a.dtype), x)
     return bytes(jax.export.export(jax.jit(forward), platforms=platforms)(inputs).serialize())
-
-
-def _class_names(classes: Any) -> list[str]:
-    if np.ndim(classes) != 1:
-        raise TypeError(f"classes must be a list of names, in order, but got {classes!r:.60}.")
-    return [str(name) for name in classes]
 
 
 def _widen_floats(x: jax.Array) -> jax.Array:

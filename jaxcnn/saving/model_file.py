@@ -4,14 +4,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from jaxcnn.core import ops
 from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer, Params, State, as_layer
 from jaxcnn.core.matching import check_weights, one_tree, with_weights
-from jaxcnn.core.settings import is_in_order
 from jaxcnn.io import files
+from jaxcnn.io.class_names import as_class_names, is_class_name, require_one_for_each_output
 from jaxcnn.io.paths import PathLike
 from jaxcnn.io.weights import weights_by_key, weights_in
 from jaxcnn.layers.conv import conv
@@ -88,7 +86,9 @@ def save(
     if isinstance(preprocess, Layer):
         check_weights(preprocess, {}, {}, None, "preprocess has weights, so put it in the model")
     one_tree(params, state)  # `with_weights` will need a path of its own for each.
-    names = None if classes is None else _class_names(classes, model)
+    names = None if classes is None else as_class_names(classes)
+    if names and (outputs := _count_outputs(model)):
+        require_one_for_each_output(names, outputs)
     files.write(path, "weights", arrays | writer.arrays, **details, classes=names)
 
 
@@ -114,7 +114,7 @@ def load_model(path: PathLike, layers: Factories | None = None) -> SavedModel:
         )
     params, state = weights_in(arrays, path)
     classes, reader = details.get("classes"), Reader(arrays, factories)
-    if not (classes is None or (isinstance(classes, list) and all(map(_is_name, classes)))):
+    if not (classes is None or (isinstance(classes, list) and all(map(is_class_name, classes)))):
         raise ValueError(f"{path} is damaged: its classes are not a list of names.")
     try:
         require_within_limits({name: details.get(name) for name in ("model", "preprocess")})
@@ -138,22 +138,6 @@ def _by_name(layers: Any) -> dict[str, Callable[..., Layer]]:
                 f"got {one!r:.60}."
             )
     return dict(pairs)
-
-
-def _is_name(name: Any) -> bool:
-    return isinstance(name, str | int)
-
-
-def _class_names(classes: Iterable[str], model: Layer) -> list[Any]:
-    listed = classes if is_in_order(classes) else []
-    names = [name.item() if isinstance(name, np.generic) else name for name in listed]
-    if not names or not all(map(_is_name, names)):
-        raise TypeError(f"classes must list a name for each output, but got {classes!r:.80}.")
-    outputs = _count_outputs(model)
-    # One logit tells two classes apart.
-    if outputs not in (None, len(names)) and (outputs, len(names)) != (1, 2):
-        raise ValueError(f"classes has {len(names)} names, but the model has {outputs} outputs.")
-    return names
 
 
 def _count_outputs(model: Layer) -> int | None:

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,7 @@ from jaxcnn.core.errors import LayerError
 from jaxcnn.core.layer import Layer
 from jaxcnn.core.paths import flatten_paths, join
 from jaxcnn.core.shapes import PyTree
+from jaxcnn.io.class_names import require_one_for_each_output
 from jaxcnn.io.onnx.graph import Graph, declare, require_room
 from jaxcnn.io.onnx.rules import RULES
 from jaxcnn.io.onnx.tracing import FreeSize, Traced, trace_model
@@ -36,8 +36,8 @@ def serialize(
     """The file for `forward(weights, x)`, where `weights` are `model`'s params and state."""
     require_room(4 * sum(np.size(leaf) for leaf in jax.tree.leaves(weights)))
     traced = trace_model(forward, weights, x, free_size)
-    if classes is not None:
-        _require_one_for_each_logit(classes, traced.outputs)
+    if classes is not None and _are_logits(traced.outputs):
+        require_one_for_each_output(classes, traced.outputs.shape[-1])
     try:
         proto = _translate(traced, weights, x)
     except Untranslatable as error:
@@ -137,9 +137,5 @@ def _layer_in(model: Layer, scope: str) -> tuple[str, Layer]:
     return path, model
 
 
-def _require_one_for_each_logit(classes: Sequence[str], y: Any) -> None:
-    if not (hasattr(y, "shape") and y.ndim > 1 and jnp.issubdtype(y.dtype, jnp.floating)):
-        return
-    logits = y.shape[-1]
-    if len(classes) != logits and (len(classes), logits) != (2, 1):
-        raise ValueError(f"Got {len(classes)} class names, but the model has {logits} outputs.")
+def _are_logits(y: PyTree) -> bool:
+    return hasattr(y, "shape") and y.ndim > 1 and jnp.issubdtype(y.dtype, jnp.floating)

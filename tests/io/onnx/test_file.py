@@ -136,9 +136,9 @@ def test_a_layer_that_needs_the_batch_size(tmp_path):
 
 
 def test_wrong_classes(tmp_path):
-    refused(tmp_path, jc.dense(3), ValueError, "2 class names, but .* 3", classes=["a", "b"])
+    refused(tmp_path, jc.dense(3), ValueError, "2 names, but .* 3", classes=["a", "b"])
     for classes in "abc", {"a", "b", "c"}, {"a": 0, "b": 1, "c": 2}, 3:
-        refused(tmp_path, jc.dense(3), TypeError, "a list of names", classes=classes)
+        refused(tmp_path, jc.dense(3), TypeError, "must list a name", classes=classes)
     with pytest.raises(ValueError, match=r"ends in \.onnx"):
         jc.export(tmp_path / "model.jax", jc.relu(), {}, {}, IMAGES, classes=["a"])
 
