@@ -1,6 +1,7 @@
 """Scores that are not means over samples: measured batch by batch, and scored at the end."""
 
 import math
+import inspect
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
@@ -45,6 +46,12 @@ class Metric:
         if not (isinstance(self.name, str) and callable(self.measure) and callable(self.score)):
             given = format_value((self.name, self.measure, self.score))
             raise TypeError(f"A Metric takes a name and two functions, but got {given:.120}.")
+        try:
+            inspect.signature(self.measure).bind("outputs", "targets", "kept")
+        except TypeError:
+            raise TypeError(
+                f"The measure of {self.name!r} must take (outputs, targets, kept)."
+            ) from None
         require_flag("maximize", self.maximize)
         require_flag("gather", self.gather)
 

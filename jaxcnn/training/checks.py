@@ -115,6 +115,18 @@ def check_values(
     readers = {fn.reader for _, fn in objective.scores if isinstance(fn, ClassMetric)}
     size, augments = batches.batch_size, augment is not None
     batches.check(_ValueCheck(known, readers, abstract(outputs), size, augments, augment))
+    if isinstance(batches, Arrays) and not augments:
+        _require_a_target(batches, ignored_label(objective.loss))
+
+
+def _require_a_target(batches: Arrays, ignore: int | None) -> None:
+    """With none, training would end in a loss of zero."""
+    targets = batches.example[1]
+    if ignore is None or not isinstance(targets, np.ndarray) or targets.dtype.kind not in "iu":
+        return
+    # Rows of a one-hot target differ, so they never all equal the label.
+    if all((y[:real] == ignore).all() for (_, y), real in batches.batches()):
+        raise ValueError(f"Every target is the ignored label {ignore}: there is nothing to score.")
 
 
 @dataclass

@@ -9,7 +9,7 @@ import pytest
 
 import jaxcnn as jc
 from jaxcnn.training.objective import Objective
-from tests.helpers import assert_close, normal
+from tests.helpers import KEY, assert_close, normal
 
 LOGITS, LABELS = normal(5, 3), np.array([0, 2, 1, 1, 0])
 ROWS = np.eye(3)[LABELS]
@@ -113,6 +113,10 @@ def test_a_batch_with_nothing_to_score():
     assert value == 0 and not gradient.any()
     with pytest.raises(ValueError, match="nothing to score"):
         evaluate(MAPS[3:4], MASKS[3:4], loss=loss)
+    with pytest.raises(ValueError, match="nothing to score"):
+        jc.fit(
+            jc.dense(MAPS.shape[-1]), optax.sgd(0.1), (MAPS[3:4], MASKS[3:4]), key=KEY, loss=loss
+        )
 
 
 @pytest.mark.parametrize(
@@ -254,3 +258,8 @@ def test_series_that_differ_only_in_their_keys_share_no_program():
 def test_a_binary_loss_refuses_a_black_and_white_mask(name):
     with pytest.raises(ValueError, match="from 0 to 1, but sample 0 has 255"):
         getattr(jc.losses, name)(LOGITS[None], 255 * ROWS[None])
+
+
+def test_a_metrics_measure_must_take_the_mask():
+    with pytest.raises(TypeError, match="outputs, targets, kept"):
+        jc.metrics.Metric("mine", lambda outputs, targets: outputs, float)
