@@ -1,7 +1,7 @@
 """Scores that are not means over samples: measured batch by batch, and scored at the end."""
 
-import math
 import inspect
+import math
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
