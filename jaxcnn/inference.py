@@ -9,7 +9,7 @@ from jaxcnn.training.batches import open_batches, open_inputs
 from jaxcnn.training.losses import cross_entropy
 from jaxcnn.training.objective import Metrics, Objective, Score
 from jaxcnn.training.pixel_range import check_pixel_range
-from jaxcnn.training.scoring import Forward, collect_outputs, score_data
+from jaxcnn.training.scoring import Forward, collect_outputs, run_ahead, score_data
 
 
 def predict(model: Layer, params: Params, state: State, x: Any, *, batch_size: int = 128) -> PyTree:
@@ -24,7 +24,7 @@ def predict(model: Layer, params: Params, state: State, x: Any, *, batch_size: i
     checks.check_layout(model, batches.example[0])
     check_pixel_range(model, batches)
     forward = Forward(model, params, state)
-    return collect_outputs(forward.batches(batches), forward)
+    return collect_outputs(forward.batches(batches), forward.bind)
 
 
 def evaluate(
@@ -52,9 +52,6 @@ def evaluate(
     forward = Forward(model, params, state)
     checks.check_values(batches, objective, forward.output_shape(batches.example))
     totals = forward.jit(objective.totals, objective.identity and ("totals", objective.identity))
-    scores = score_data(
-        forward.batches(batches),
-        [objective],
-        lambda batch: totals(forward(batch[0]), forward.put(batch[1])),
-    )
+    running = run_ahead(forward.batches(batches), forward.bind)
+    scores = score_data(running, [objective], lambda outputs, y: totals(outputs, forward.put(y)))
     return {name: float(scores[name][0]) for name in objective.names}

@@ -462,6 +462,30 @@ MUTANTS = [
         "if True:",
         "training/test_losses.py -k padding",
     ),
+    (
+        "training/devices.py",
+        "may_alias=False",
+        "may_alias=True",
+        "training/test_overlap.py -k overwrite",
+    ),
+    (
+        "training/calls.py",
+        "carry, _, _ = self._bind(carry, earlier)()",
+        "pass",
+        "training/test_overlap.py -k overflows",
+    ),
+    (
+        "training/memory.py",
+        "if for_trials > room:",
+        "if False:",
+        "sweeps/test_memory.py -k stated_memory",
+    ),
+    (
+        "training/pools.py",
+        "else batch[rows % width]",
+        "else batch",
+        "training/test_devices.py -k only_its_share",
+    ),
     ("training/scoring.py", "leaf[:real]", "leaf", "training/test_batches.py -k list_of_batches"),
     (
         "training/statistics.py",

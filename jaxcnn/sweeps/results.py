@@ -136,9 +136,12 @@ class Sweep:
             checks.check_layout(model, batches.example[0])
             check_pixel_range(model, batches)
             forwards.append(scoring.Forward(model, trial.params, trial.state))
-        outputs = scoring.collect_outputs(
-            batches.batches(), lambda x: [forward(x) for forward in forwards]
-        )
+
+        def bind_all(x: PyTree) -> scoring.Call:
+            calls = [forward.bind(x) for forward in forwards]
+            return lambda: [call() for call in calls]
+
+        outputs = scoring.collect_outputs(batches.batches(), bind_all)
         loss = bare(self._trainers[trials[0]].objective.loss)
 
         def combine(*members: np.ndarray) -> np.ndarray:

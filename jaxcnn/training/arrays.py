@@ -12,6 +12,7 @@ from jaxcnn.core.shapes import PyTree, describe
 
 #: Whole arrays are read in chunks of about this size, since they may not fit in memory.
 CHUNK_BYTES = 2**20
+_ALIGNMENT = 64
 
 
 def as_arrays(data: PyTree) -> PyTree:
@@ -91,6 +92,14 @@ def convert(array: np.ndarray, dtype: np.dtype, *, copy: bool = False) -> np.nda
             return array.astype(dtype, copy=copy)
     except FloatingPointError:
         raise ValueError(f"The data holds values too large for {dtype}. Rescale it.") from None
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array that a CPU device takes without a copy, so what is never written costs nothing."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def count_samples(data: PyTree) -> int:

@@ -20,6 +20,7 @@ from jaxcnn.core.settings import require_int
 from jaxcnn.core.shapes import PyTree, describe
 from jaxcnn.training.arrays import (
     CHUNK_BYTES,
+    aligned_empty,
     as_arrays,
     chunks,
     convert,
@@ -36,12 +37,12 @@ from jaxcnn.training.loaders import at_epoch, epoch_setters, require_same_classe
 
 #: On a CPU, arrays up to this size stay on the device for a whole run.
 RESIDENT_BYTES = 2**30
-#: Other arrays are sent in blocks of about this size.
+#: Other data is sent in blocks of about this size.
 BLOCK_BYTES = 2**24
 # Nothing hides the reading of an epoch's first block, so it is a small part of the whole.
 _BLOCKS_PER_EPOCH, _LEAST_STEPS_PER_BLOCK = 16, 4
-#: A stream's block is sent once it has this size, or has taken this long to read.
-STREAM_BLOCK_BYTES, _SECONDS_PER_BLOCK = 2**21, 0.02
+#: A stream's block may go before it is full, once it has taken this long to read.
+_SECONDS_PER_BLOCK = 0.04
 _MAX_STEPS_PER_BLOCK, _STEPS_ACROSS_PROCESSES = 64, 8
 
 Batch = tuple[PyTree, PyTree]
@@ -175,6 +176,8 @@ class Stream:
         self.readers: Devices | None = None
         #: Whether each of those reads other samples.
         self.is_share = False
+        #: Says whether the devices have work, while an epoch reads it.
+        self.devices_are_busy: Callable[[], bool] | None = None
         self.steps = _length(source)
         self.extent = f"a stream of {self.steps or 'uncounted'} batches"
         opened = iter(source)
@@ -201,19 +204,18 @@ class Stream:
         if (epoch or epoch_setters(self.source)) and not isinstance(self.source, Iterator):
             self._opened = None  # It was opened before it knew the epoch.
         batches = self._read(at_epoch(self.source, epoch))
-        began = time.perf_counter()
+        began, last_steps = time.perf_counter(), 0
         for _, alike in itertools.groupby(batches, _shapes_and_dtypes):
             for first in alike:
                 most = _STEPS_ACROSS_PROCESSES if self.readers else _MAX_STEPS_PER_BLOCK
-                room = min(how_many_fit(count_bytes(first), STREAM_BLOCK_BYTES), most)
+                room = min(how_many_fit(count_bytes(first), BLOCK_BYTES), most)
                 taken = []
                 for batch in itertools.chain([first], itertools.islice(alike, room - 1)):
                     taken.append(batch)
-                    # Processes must cut their blocks alike, and their clocks would disagree.
-                    if not self.readers and time.perf_counter() - began > _SECONDS_PER_BLOCK:
+                    if self._is_due(time.perf_counter() - began, len(taken) >= last_steps):
                         break
                 yield _as_block(taken, room, len(seeds))
-                began = time.perf_counter()
+                began, last_steps = time.perf_counter(), len(taken)
 
     def batches(self) -> Iterator[tuple[Batch, int]]:
         return (_padded(batch, self.batch_size) for batch in self._read(self.source))
@@ -226,6 +228,13 @@ class Stream:
         taken = list(batches)
         self._opened = itertools.chain(taken, self._opened)
         return iter(taken)
+
+    def _is_due(self, seconds: float, is_as_long_as_the_last: bool) -> bool:
+        """Whether to send a block that is not full. A shorter one would only wait for the last."""
+        # Processes must cut their blocks alike, and their clocks would disagree.
+        if self.readers or seconds < _SECONDS_PER_BLOCK:
+            return False
+        return is_as_long_as_the_last or not (self.devices_are_busy and self.devices_are_busy())
 
     def _read(self, source: Iterable[Any]) -> Iterator[Batch]:
         opened, self._opened = self._opened or iter(source), None
@@ -316,8 +325,14 @@ def padded_to_multiple(
 
 def _as_block(batches: list[Batch], room: int, runs: int) -> Block:
     """It has `room` steps however few batches there are, so that all share one program."""
-    filled = batches + batches[:1] * (room - len(batches))
-    pool = filled[0] if room == 1 else jax.tree.map(lambda *parts: np.concatenate(parts), *filled)
+
+    def join(*parts: np.ndarray) -> np.ndarray:
+        size, *shape = parts[0].shape
+        pool = aligned_empty((room * size, *shape), parts[0].dtype)
+        np.concatenate(parts, out=pool[: len(parts) * size])
+        return pool
+
+    pool = batches[0] if room == 1 else jax.tree.map(join, *batches)
     order = np.arange(count_samples(pool), dtype=np.int32).reshape(1, room, -1)
     return Block(pool, order.repeat(runs, 0), len(batches))
 

@@ -1,8 +1,7 @@
 """An epoch's compiled calls, made so that the devices do not wait for the host.
 
 A call is sent before the scores of the one before it are read, and runs while the caller reads
-more data. It is made from a thread, since a program with a loop may not return until it has
-finished. The data is read, and programs are traced, in the caller's thread and under its settings.
+more data.
 """
 
 import time
@@ -13,8 +12,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxcnn.training import compiled
 from jaxcnn.training.arrays import count_bytes
+from jaxcnn.training.background import Background
 from jaxcnn.training.programs import Programs, TrialArguments, Upload
 from jaxcnn.training.step import TrainState
 from jaxcnn.training.tally import Tally
@@ -25,8 +24,6 @@ OnSteps = Callable[[int, int, float], None]
 # Long enough to hide a call's cost, and short enough for the progress bar and for Ctrl-C.
 _SECONDS_PER_CALL = 1.0
 _STEPS_ACROSS_PROCESSES = 32
-# Time for the thread to start a call, before a loader that is written in Python takes the GIL.
-_HEAD_START_SECONDS = 0.002
 #: Blocks stay on the devices, for a replay, until they hold this much.
 REPLAY_BYTES = 2**26
 
@@ -65,7 +62,7 @@ class _Sent(NamedTuple):
 
 
 class Calls:
-    """Trains on uploads while it is entered, and counts their steps in `tally`.
+    """Trains on uploads, and counts their steps in `tally`.
 
     `start` gives the state before the first step, each time in buffers that may be overwritten.
     """
@@ -78,25 +75,24 @@ class Calls:
         tally: Tally,
         pace: Pace,
         on_steps: OnSteps,
+        background: Background,
     ) -> None:
         self._programs, self._arguments, self._tally = programs, arguments, tally
-        self._pace, self._on_steps = pace, on_steps
+        self._pace, self._on_steps, self._background = pace, on_steps, background
         self._first_carry = start()
         self._replay: _Replay | None = _Replay(start)
         self._last: _Sent | None = None
         self._counted_at = 0.0
-        self._thread = futures.ThreadPoolExecutor(1, "jaxcnn-steps")
-
-    def __enter__(self) -> "Calls":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._thread.shutdown()
 
     @property
     def carry(self) -> TrainState:
         """The state after the last call. The next call deletes it."""
         return self._last.results.result()[0] if self._last else self._first_carry
+
+    def are_running(self) -> bool:
+        return self._last is not None and not (
+            self._last.results.done() and self.carry.step.is_ready()
+        )
 
     def wait(self) -> None:
         """Return once the devices have finished every call."""
@@ -119,13 +115,7 @@ class Calls:
         previous, carry = self._last, self.carry
         replay, run = self._keep_for_replay(call, carry), self._bind(carry, call)
         sent_at = time.perf_counter()
-        if compiled.is_debugging():
-            results: futures.Future = futures.Future()
-            results.set_result(run())
-        else:
-            results = self._thread.submit(run)
-        self._last = _Sent(call, replay, results, sent_at)
-        futures.wait([results], _HEAD_START_SECONDS)
+        self._last = _Sent(call, replay, self._background.start(run), sent_at)
         if previous:
             self._count(previous)
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxcnn.core.layer import Params, State
 from jaxcnn.core.shapes import PyTree
 from jaxcnn.training import memory, optimizers, scoring, statistics
+from jaxcnn.training.background import Background
 from jaxcnn.training.calls import Calls, OnSteps, Pace
 from jaxcnn.training.epoch_batches import EpochBatches
 from jaxcnn.training.programs import Programs, TrialArguments, Upload
@@ -68,9 +69,10 @@ class EpochRunner:
         tally = Tally(trials, optimizers.skips_bad_steps(self.group.shapes.opt_state))
         recent: list[Upload] = []
         copy_start = functools.partial(programs.devices.copy, start)
-        with Calls(programs, arguments, copy_start, tally, self._pace, on_steps) as calls:
+        with Background() as background:
+            calls = Calls(programs, arguments, copy_start, tally, self._pace, on_steps, background)
             blocks = self.batches.blocks(epoch, _seeds(trials))
-            for number, upload in enumerate(self._uploader.training(blocks, calls.wait)):
+            for number, upload in enumerate(self._uploader.training(blocks, calls)):
                 if number == 0:
                     memory.require_room(programs, arguments, start, upload)
                 calls.train_on(upload)
@@ -106,7 +108,7 @@ class EpochRunner:
         """`snapshot` with the weights to use, worked out again from its state of training."""
         recent: list[Upload] = []
         blocks = self.batches.blocks(snapshot.epoch - 1, _seeds([trial]))
-        for upload in self._uploader.training(blocks, wait=lambda: None):
+        for upload in self._uploader.training(blocks):
             recent = _last_uploads([*recent, upload])
         carry = self.programs.stack([snapshot.training])
         result = self._result(self.programs.arguments([trial]), carry, recent)
@@ -150,14 +152,18 @@ class EpochRunner:
         if self.group.validation is None:
             return {}
 
-        def totals(batch: PyTree) -> PyTree:
-            x, y = batch
-            outputs = programs.forward((arguments, *weights), x)
+        def forward(x: PyTree) -> scoring.Call:
+            return programs.forward.bind((arguments, *weights), x)
+
+        def totals(outputs: PyTree, y: PyTree) -> PyTree:
             return programs.totals((arguments, outputs), programs.put_batch(y))
 
         objectives = [trial.trainer.objective for trial in trials]
         split = functools.partial(programs.split_by_trial, trials=len(trials))
-        scores = scoring.score_data(self._uploader.validation(), objectives, totals, split, sound)
+        # Another thread's call could cross with an exchange between processes.
+        inline = programs.devices.several_processes
+        outputs = scoring.run_ahead(self._uploader.validation(), forward, inline=inline)
+        scores = scoring.score_data(outputs, objectives, totals, split, sound)
         return {f"val_{name}": values for name, values in scores.items()}
 
 

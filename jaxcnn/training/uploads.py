@@ -1,6 +1,6 @@
 """Sending a group's data to its devices: once if it can stay there, and else block by block."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
@@ -8,6 +8,7 @@ import jax
 from jaxcnn.training import pools, shares
 from jaxcnn.training.arrays import count_samples
 from jaxcnn.training.batches import Arrays, Batch, Batches, Block, Stream, padded_to_multiple
+from jaxcnn.training.calls import Calls
 from jaxcnn.training.programs import Order, Programs, Upload
 
 #: Data on the devices, which one group leaves there for the next.
@@ -25,12 +26,20 @@ class Uploader:
         for key in resident.keys() - {self._train_key, self._validation_key}:
             del resident[key]
 
-    def training(self, blocks: Iterator[Block], wait: Callable[[], object]) -> Iterator[Upload]:
-        """`blocks` on the devices. `wait` returns once those are free."""
+    def training(self, blocks: Iterator[Block], calls: Calls | None = None) -> Iterator[Upload]:
+        """`blocks` on the devices, which meanwhile run `calls`."""
         train = self.group.train
         if train.is_share:
+            wait = calls.wait if calls else lambda: None
             blocks = shares.blocks_in_step(blocks, train.example, self.devices, wait)
-        return map(self._upload, blocks)
+        if not (calls and isinstance(train, Stream)):
+            yield from map(self._upload, blocks)
+            return
+        train.devices_are_busy = calls.are_running
+        try:
+            yield from map(self._upload, blocks)
+        finally:
+            train.devices_are_busy = None  # It would keep the state of training alive.
 
     def validation(self) -> Iterator[tuple[Batch, int]]:
         """The batches with their counts of real samples. A short batch's targets are not sent."""

@@ -21,8 +21,7 @@ def fit(data, rate=0.1, **options):
 
 @pytest.fixture(autouse=True)
 def _small_blocks(monkeypatch):
-    for name in ("BLOCK_BYTES", "STREAM_BLOCK_BYTES"):
-        monkeypatch.setattr(batches, name, 3 * (X[:4].nbytes + Y[:4].nbytes))
+    monkeypatch.setattr(batches, "BLOCK_BYTES", 3 * (X[:4].nbytes + Y[:4].nbytes))
 
 
 def check_stream(stream):

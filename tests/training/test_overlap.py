@@ -21,11 +21,19 @@ BATCHES = [(X[start : start + 8], Y[start : start + 8]) for start in range(0, 64
 
 @pytest.fixture
 def single_steps(monkeypatch):
-    monkeypatch.setattr(batches, "_SECONDS_PER_BLOCK", 0)
+    monkeypatch.setattr(batches, "_MAX_STEPS_PER_BLOCK", 1)
 
 
-def test_the_next_batch_is_read_while_a_step_runs(single_steps):
-    """Each step waits for the source to be asked for the next batch."""
+JOBS = {
+    "fit": lambda model, weights, data: fit(model, data=data),
+    "evaluate": lambda model, weights, data: jc.evaluate(model, *weights, data),
+    "predict": lambda model, weights, data: jc.predict(model, *weights, data),
+}
+
+
+@pytest.mark.parametrize("job", JOBS.values(), ids=JOBS)
+def test_the_next_batch_is_read_while_the_model_runs(job, single_steps):
+    """The model waits for the source to be asked for the next batch."""
     asked, in_time = threading.Semaphore(0), []
 
     def source():
@@ -33,12 +41,27 @@ def test_the_next_batch_is_read_while_a_step_runs(single_steps):
             yield batch
             asked.release()
 
-    def wait_for_the_host(key, x, y):
+    def wait_for_the_host(params, state, x, mode):
         jax.debug.callback(lambda: in_time.append(asked.acquire(timeout=10)))
-        return x, y
+        return x, state
 
-    fit(data=source(), augment=wait_for_the_host)
+    model = jc.serial(jc.Layer(lambda key, x: ({}, {}), wait_for_the_host), linear_model())
+    weights = model.init(KEY, X)
+    job(model, weights, source())
     assert in_time == [True] * 8
+    assert not [t for t in threading.enumerate() if t.name.startswith("jaxcnn")]
+
+
+@pytest.mark.parametrize(("is_busy", "rest"), [(True, [3, 2]), (False, [1] * 5)])
+def test_a_slow_sources_blocks_get_shorter_only_if_the_devices_wait(is_busy, rest, monkeypatch):
+    monkeypatch.setattr(batches, "_MAX_STEPS_PER_BLOCK", 3)
+    monkeypatch.setattr(batches, "_SECONDS_PER_BLOCK", 1e9)
+    stream = batches.open_batches(BATCHES, 8)
+    stream.devices_are_busy = lambda: is_busy
+    blocks = stream.blocks(0, [[0]])
+    assert next(blocks).steps == 3
+    monkeypatch.setattr(batches, "_SECONDS_PER_BLOCK", 0)
+    assert [block.steps for block in blocks] == rest
 
 
 def test_how_a_stream_is_cut_into_blocks_changes_no_bit(monkeypatch):
