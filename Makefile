@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs
+.PHONY: demo test lint docs accelerator
 
 demo: $(VENV)/.has-data
 	$(BIN)/python examples/train.py digits
@@ -18,6 +18,10 @@ lint: $(VENV)/.has-lint
 docs: $(VENV)/.has-docs
 	$(BIN)/pdoc jaxcnn jaxcnn.training.losses jaxcnn.training.augment jaxcnn.analysis.plot \
 		--docformat google --output-directory site
+
+# Installs nothing: $(PYTHON) must have jaxcnn's dependencies, with JAX's build for the accelerator.
+accelerator:
+	$(PYTHON) -m benchmarks.accelerator $(ACCELERATOR_ARGS)
 
 # Installs the package with one of its extras.
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python

@@ -57,8 +57,9 @@ class Worker:
         self._process: subprocess.Popen | None = None
         self._facts: dict[str, dict] = {}
 
-    def call(self, function: str, *arguments: object) -> dict:
+    def call(self, function: str, *arguments: object, patience: float | None = None) -> dict:
         """The result of `"module:function"`, or `{"skipped": why}`."""
+        patience = patience or self._patience
         if self._process is None:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             self._process = subprocess.Popen(
@@ -66,9 +67,9 @@ class Worker:
             )
         self._process.send_signal(signal.SIGCONT)
         print(json.dumps([function, *arguments]), file=self._process.stdin, flush=True)
-        if not select.select([self._process.stdout], [], [], self._patience)[0]:
+        if not select.select([self._process.stdout], [], [], patience)[0]:
             self.close()
-            return {"skipped": f"over {self._patience:.0f} s"}
+            return {"skipped": f"over {patience:.0f} s"}
         answer = self._process.stdout.readline()
         if not answer:
             self.close()

@@ -1,6 +1,7 @@
 """The workloads in jaxcnn."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -39,10 +40,20 @@ def speedrun(arrays, recipe, seed):
     return {"accuracy": example.speedrun(train, test, recipe, seed)}
 
 
-def sweep(search, data, validation):
-    def trial(lr, rate):
-        return jc.serial(jc.rescale(1 / 255), build(search.network(rate).ops, 2)), optax.adam(lr)
+def _trial(search, lr, rate):
+    return jc.serial(jc.rescale(1 / 255), build(search.network(rate).ops, 2)), optax.adam(lr)
 
+
+def fit(search, data, validation):
+    """A search of one trial."""
+    (config,) = search.space
+    options = {"epochs": search.epochs, "batch_size": search.batch_size, "verbose": False}
+    run = jc.fit(*_trial(search, **config), data, validation=validation, key=KEY, **options)
+    return {"accuracy": run.scores["val_accuracy"]}
+
+
+def sweep(search, data, validation):
+    trial = functools.partial(_trial, search)
     options = {"epochs": search.epochs, "batch_size": search.batch_size, **search.options}
     found = jc.sweep(trial, search.space, data, validation=validation, key=KEY, **options)
     return {"accuracy": found.best.scores["val_accuracy"]}
