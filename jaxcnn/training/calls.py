@@ -7,7 +7,7 @@ more data.
 import time
 from collections.abc import Callable
 from concurrent import futures
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -90,9 +90,9 @@ class Calls:
         return self._last.results.result()[0] if self._last else self._first_carry
 
     def are_running(self) -> bool:
-        return self._last is not None and not (
-            self._last.results.done() and self.carry.step.is_ready()
-        )
+        if self._last is None:
+            return False
+        return not (self._last.results.done() and cast(Any, self.carry.step).is_ready())
 
     def wait(self) -> None:
         """Return once the devices have finished every call."""

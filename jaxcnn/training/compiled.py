@@ -47,7 +47,8 @@ class Function:
             self._context = functools.partial(jax.set_mesh, options.pop("mesh"))
         self._fn, self._identity, self._options = fn, identity, options
         # To find a NaN, JAX runs the function again on the same arguments.
-        self._for_debugging = jax.jit(afresh(fn), **options | {"donate_argnums": ()})
+        undonated: dict[str, Any] = options | {"donate_argnums": ()}
+        self._for_debugging = jax.jit(afresh(fn), **undonated)
         self._programs: dict[Hashable, jax.stages.Compiled] = {}
 
     def __call__(self, *args: PyTree) -> PyTree:

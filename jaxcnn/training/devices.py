@@ -1,7 +1,7 @@
 """Where the work goes: a batch is split over the devices, or whole trials are spread over them."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -160,7 +160,7 @@ def _put(tree: PyTree, sharding: NamedSharding) -> PyTree:
             return jax.device_put(leaf, sharding)
         if is_key(leaf):
             data = from_this_process(jax.random.key_data(leaf))
-            with jax.set_mesh(sharding.mesh):
+            with jax.set_mesh(cast(Mesh, sharding.mesh)):
                 return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
         return jax.make_array_from_callback(np.shape(leaf), sharding, np.asarray(leaf).__getitem__)
 

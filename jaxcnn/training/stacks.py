@@ -34,9 +34,11 @@ class Stack:
     @functools.cached_property
     def snapshots(self) -> list[Snapshot]:
         parts = self.programs.unstack((self.result, self.carry), len(self.trials))
-        return [
-            Snapshot(self.epoch, *(result or (own.params, own.state)), own) for result, own in parts
-        ]
+        snapshots = []
+        for result, training in parts:
+            params, state = result or (training.params, training.state)
+            snapshots.append(Snapshot(self.epoch, params, state, training))
+        return snapshots
 
 
 class _OnDevices:

@@ -28,7 +28,7 @@ class Tally:
 
     def has_unexplained(self, table: StepRecord, ended_finite: np.ndarray) -> bool:
         """Whether a trial left the floats in these steps, and no loss shows in which."""
-        losses = table.scores["loss"]
+        losses = np.asarray(table.scores["loss"])
         return any(not (ended_finite[i] or self._bad_losses(losses[i]).size) for i in self.sound)
 
     def add(self, table: StepRecord, finite: np.ndarray, batch_size: int) -> None:

@@ -138,8 +138,8 @@ def _check_data(
     validation: Batches | None,
 ) -> None:
     model, objective = trainer.model, trainer.objective
-    weights = jax.eval_shape(lambda given: trainer.weights(jax.random.key(0), x, given), given)
-    outputs = output_shape(model, *weights, x)
+    params, state = jax.eval_shape(functools.partial(trainer.weights, jax.random.key(0), x), given)
+    outputs = output_shape(model, params, state, x)
     augment = compiled.jit(functools.partial(trainer.augmented, jax.random.key(0)))
     checks.check_values(train, objective, outputs, trainer.augment and augment)
     if trainer.augment is not None:
@@ -149,6 +149,6 @@ def _check_data(
         x_held, y_held = abstract(validation.example)
         checks.check_layout(model, x_held)
         check_pixel_range(model, validation)
-        outputs = output_shape(model, *weights, x_held)
+        outputs = output_shape(model, params, state, x_held)
         checks.check_values(validation, objective, outputs)
         jax.eval_shape(lambda *pair: objective.totals(*pair), outputs, y_held)
