@@ -95,8 +95,8 @@ def _files_alone(folder: Path) -> _Folder:
     read = _read_all(sorted(folder.glob(RUN_FILES), key=lambda path: (len(path.name), path.name)))
     if not read:
         raise FileNotFoundError(f"{folder} holds no sweep. Give the sweep's checkpoint folder.")
-    for file in (file for file in read if file.header.config is None):
-        raise ValueError(f"{file.path} is from a fit, not a sweep. jc.load reads its weights.")
+    if fits := [file.path for file in read if file.header.config is None]:
+        raise ValueError(f"{fits[0]} is from a fit, not a sweep. jc.load reads its weights.")
     trials = _trials_of_files(read)
     runs = [trial.run for trial in dict.fromkeys(trials.values())]
     longest = max(run.epochs for run in runs)
@@ -109,7 +109,8 @@ def _files_alone(folder: Path) -> _Folder:
             notes.append(
                 f"The sweep is unfinished: {count - len(read)} of {count} trials have no file."
             )
-    for run in (run for run in runs if run.status == "interrupted"):
+    interrupted = [run for run in runs if run.status == "interrupted"]
+    for run in interrupted:
         if run.epochs == longest:
             run.status = "completed"
         elif run in dropped:

@@ -1,1 +1,1 @@
-"""The training loop, losses, sweeps, checkpoints and devices."""
+"""The training loop, losses, metrics, checkpoints and devices."""

@@ -137,8 +137,8 @@ class Checkpoint:
                 f"{refusal} has had {header.epochs} epochs, more than the {options.epochs} asked "
                 f"for. epochs counts from the start of the run."
             )
-        for name in filter(defines_the_run, changes):
-            raise ValueError(f"{refusal} is another run: {changes[name]}. Give another folder.")
+        if defining := [change for name, change in changes.items() if defines_the_run(name)]:
+            raise ValueError(f"{refusal} is another run: {defining[0]}. Give another folder.")
         if changes and options.resume != "changed":
             raise ValueError(
                 f"{refusal} is another job: {'; '.join(changes.values())}. Give another folder, "

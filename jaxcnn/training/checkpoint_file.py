@@ -155,7 +155,9 @@ def _header(details: dict[str, Any]) -> Header:
 
 def _from_version_1(details: dict[str, Any]) -> dict[str, Any]:
     """Version 1's details in today's terms. Whether patience ran out is worked out again."""
-    facts = {name: text[:] for name, text in details["fingerprint"].items()}
+    facts = dict(details["fingerprint"])
+    if not all(isinstance(text, str) for text in facts.values()):
+        raise TypeError(facts)
     is_swept = facts.pop("search space") != "none"
     layers = ast.literal_eval(facts["layers"])
     identity = {name: text for name, text in facts.items() if not name.startswith("setting ")}

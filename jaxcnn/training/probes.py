@@ -177,9 +177,8 @@ def _targets(shapes: PyTree, outputs: PyTree, draw: int = 0) -> PyTree:
         if is_row and jnp.issubdtype(leaf.dtype, jnp.inexact):
             weights = np.exp(3 * noise(leaf.shape))
             return (weights / weights.sum(-1, keepdims=True)).astype(leaf.dtype)
-        shape, classes = (
-            (leaf.shape[:-1], leaf.shape[-1]) if is_row else (leaf.shape, _classes(outputs))
-        )
+        shape = leaf.shape[:-1] if is_row else leaf.shape
+        classes = leaf.shape[-1] if is_row else _classes(outputs)
         size = math.prod(shape)
         labels = (draw * size + np.arange(size)).reshape(shape) % classes
         return (labels[..., None] == np.arange(classes) if is_row else labels).astype(leaf.dtype)
