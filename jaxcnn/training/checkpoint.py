@@ -158,7 +158,7 @@ class Checkpoint:
 
 @contextlib.contextmanager
 def lock_folders(groups: list[Group]) -> Iterator[None]:
-    """Hold the trials' folders. The system frees a lock when its process dies."""
+    """Hold the trials' folders. Where there is `flock`, a lock is freed when its process dies."""
     with contextlib.ExitStack() as stack:
         for folder, members in _by_folder(groups).items():
             folder.mkdir(parents=True, exist_ok=True)
@@ -169,7 +169,7 @@ def lock_folders(groups: list[Group]) -> Iterator[None]:
                 except filelock.Timeout:
                     raise BlockingIOError(
                         f"{folder} is in use by a run that is still going. Wait for it to end, or "
-                        f"give another folder."
+                        f"give another folder. If no run is going, delete {folder / _LOCK}."
                     ) from None
                 remove_partial_files(folder)
             if any(folder.glob(RUN_FILES)) and not all(
