@@ -50,7 +50,7 @@ def fit(
 
     Args:
         model: The layer to train.
-        optimizer: Any optax optimizer. One that takes `value`, `grad`, `value_fn`, `grad_fn` or
+        optimizer: An optax optimizer. One that takes `value`, `grad`, `value_fn`, `grad_fn` or
             `obj_fn` gets them.
         data: `(inputs, targets)`, each an array or a tree of arrays, which may be memory-mapped;
             or anything that gives such batches each time it is iterated.

@@ -69,6 +69,15 @@ def _taken_arguments(optimizer: Any, opt_state: OptState, offered: list[str]) ->
     return offered
 
 
+def require_batch_gradients(opt_state: OptState) -> None:
+    """Refuse an optimizer that would take each gradient's first axis for the samples."""
+    if _has(opt_state, contrib.DifferentiallyPrivateAggregateState):
+        raise ValueError(
+            "dpsgd and differentially_private_aggregate need a gradient for each sample, and here "
+            "would get the batch's. Use jax.vmap(jax.grad(loss)) in a loop of your own."
+        )
+
+
 def may_widen(opt_state: OptState) -> bool:
     """Whether an update could need a wider dtype or shape for some of `opt_state`.
 

@@ -97,6 +97,7 @@ class Trainer:
         """The state before the first step: from `model.init(key, x)`, or from `(params, state)`."""
         params, state = self.weights(key, x, weights)
         opt_state = self.optimizer.init(params)
+        optimizers.require_batch_gradients(opt_state)
         start = TrainState(
             params,
             state,

@@ -39,6 +39,11 @@ def test_any_optimizer_trains_and_resumes(name, tmp_path):
     assert run.history["loss"][-1] < 0.8 * run.history["loss"][0]
 
 
+def test_an_optimizer_of_per_example_gradients_is_refused():
+    with pytest.raises(ValueError, match="a gradient for each sample"):
+        fit(optimizer=optax.chain(CLIP, contrib.dpsgd(0.1, 1.0, 0.1, 0)))
+
+
 def test_an_optimizers_own_error_is_not_swallowed():
     def update(updates, state, params, **extras):
         if "value" in extras:
