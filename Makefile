@@ -16,7 +16,8 @@ lint: $(VENV)/.has-lint
 	$(BIN)/mypy
 
 docs: $(VENV)/.has-docs
-	$(BIN)/pdoc jaxcnn jaxcnn.training.losses jaxcnn.training.augment jaxcnn.analysis.plot \
+	$(BIN)/pdoc jaxcnn '!jaxcnn.models.' jaxcnn.core.ops jaxcnn.analysis.plot \
+		jaxcnn.training.augment jaxcnn.training.losses jaxcnn.training.metrics \
 		--docformat google --output-directory site
 
 # Installs nothing: $(PYTHON) must have jaxcnn's dependencies, with JAX's build for the accelerator.
