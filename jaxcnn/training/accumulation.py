@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -42,16 +42,17 @@ class Metric:
     maximize: bool = True
     gather: bool = False
 
+    _MEASURE_TAKES: ClassVar[tuple[str, ...]] = ("outputs", "targets", "kept")
+
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and callable(self.measure) and callable(self.score)):
             given = format_value((self.name, self.measure, self.score))
             raise TypeError(f"A Metric takes a name and two functions, but got {given:.120}.")
         try:
-            inspect.signature(self.measure).bind("outputs", "targets", "kept")
+            inspect.signature(self.measure).bind(*self._MEASURE_TAKES)
         except TypeError:
-            raise TypeError(
-                f"The measure of {self.name!r} must take (outputs, targets, kept)."
-            ) from None
+            takes = ", ".join(self._MEASURE_TAKES)
+            raise TypeError(f"The measure of {self.name!r} must take ({takes}).") from None
         require_flag("maximize", self.maximize)
         require_flag("gather", self.gather)
 

@@ -101,6 +101,8 @@ class ClassMetric(Metric):
     #: All that it was made with, besides the reader.
     setting: object
 
+    _MEASURE_TAKES = ("decisions", "ignore")
+
     def __call__(self, outputs: ArrayLike, targets: ArrayLike) -> float:
         outputs, targets = np.asarray(outputs), np.asarray(targets)
         reader, accumulator = self.reader.for_data(outputs, targets), Accumulator(self)
