@@ -145,7 +145,7 @@ def test_pictures_without_labels_are_predicted_in_order(paths):
         for source in (data, data.stream(4), data.arrays()[0]):
             assert jc.predict(jc.identity(), {}, {}, source)[:, 0, 0, 0].tolist() == expected
     assert list(map(len, flat.split(0.5))) == [3, 3]
-    with pytest.raises(ValueError, match="targets None"):
+    with pytest.raises(ValueError, match="no targets"):
         jc.fit(linear_model(), optax.sgd(1), flat.stream(4), key=KEY)
 
 
