@@ -41,6 +41,7 @@ def test_dense_layers(tmp_path):
     assert (count, degree) == (15, 4)
 
 
+@pytest.mark.thorough
 def test_memory():
     assert memory.main() == {
         "dense": pytest.approx([14.5, 14.5], abs=0.1),
@@ -53,6 +54,7 @@ def test_letter_r(tmp_path):
     assert [name for name in taken if not taken[name]] == ["R shifted 3", "R turned 90°", "T", "J"]
 
 
+@pytest.mark.thorough
 def test_dropout(tmp_path):
     found = dropout.main(DIGITS, samples=50, epochs=300, out=tmp_path)
     assert found[0.0]["loss"] < found[0.4]["loss"] < found[0.8]["loss"]
@@ -60,6 +62,7 @@ def test_dropout(tmp_path):
     assert gaps[0.8] < gaps[0.0]
 
 
+@pytest.mark.thorough
 def test_why_convolution():
     """The digits at random places on a larger canvas, where it pays to share weights."""
     rng = np.random.default_rng(0)
@@ -76,10 +79,12 @@ def test_why_convolution():
         assert size < dense_size / 3 or name in ("MLP", "CNN, dense head")
 
 
+@pytest.mark.thorough
 def test_segmentation(tmp_path):
     assert min(segmentation.main(count=512, epochs=6, out=tmp_path).values()) > 0.7
 
 
+@pytest.mark.thorough
 def test_beyond_classifiers():
     found = beyond_classifiers.main()
     assert found["siamese"]["accuracy"] > 0.85
@@ -88,6 +93,7 @@ def test_beyond_classifiers():
     assert found["two_and_two"]["sum_error"] < 1
 
 
+@pytest.mark.thorough
 def test_sweeps(tmp_path):
     assert sweep.main(tmp_path) > 0.95
     accuracies = sweep_by_hand.main()
