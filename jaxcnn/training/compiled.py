@@ -57,9 +57,11 @@ class Function:
     def bind(self, *args: PyTree) -> Callable[[], PyTree]:
         """The call, compiled but not yet made. Unless `is_debugging`, any thread may make it."""
         program = self._for_debugging if is_debugging() else self._program(args)
+        # Each thread has its own setting, and it decides how NumPy's arrays are converted.
+        has_x64 = jax.enable_x64.value
 
         def call() -> PyTree:
-            with self._context():
+            with self._context(), jax.enable_x64(has_x64):
                 return program(*args)
 
         return call
