@@ -213,6 +213,32 @@ def test_a_pixel_with_no_gradient_over_it_leaves_the_kernels_gradient_alone(valu
     assert_close(gradient(x), clean)
 
 
+def test_a_pixel_a_million_times_the_rest_stays_local_in_faint_data():
+    conv = square(12, 3, 32, 32)
+    x, w = operands(conv, 2)
+    faint, far = 1e-6 * x, np.ones((12, 12), bool)
+    far[3:6, 3:6] = False
+    with any_blocks(1, tiled=True):
+        run = jax.jit(lambda x: convolve(x, w, conv))
+        clean = np.asarray(run(faint))
+    faint[:, 4, 4] = 1
+    np.testing.assert_allclose(np.asarray(run(faint))[:, far], clean[:, far], atol=1e-9)
+
+
+@pytest.mark.parametrize(("scale", "is_direct"), [(1, False), (1e3, True)])
+def test_a_faint_background_needs_the_direct_method_only_beside_large_values(scale, is_direct):
+    """A change of method shows in the rounding of outputs that do not see the background."""
+    conv = square(16, 3, 32, 32)
+    x, w = operands(conv, 2)
+    faint = x.copy()
+    faint[:, :, :3] *= 1e-4
+    with any_blocks(1, tiled=True):
+        run = jax.jit(lambda x: convolve(scale * x, w, conv))
+        y, even = np.asarray(run(faint)), np.asarray(run(x))
+    assert_close(y, plain(scale * faint, w, conv))
+    assert (y[:, :, 4:] != even[:, :, 4:]).any() == is_direct
+
+
 def test_a_window_of_zeros_gives_exactly_zero():
     conv = square(16, 3, 32, 32)
     x, w = np.zeros((2, 16, 16, 32), np.float32), normal(*conv.kernel_shape)

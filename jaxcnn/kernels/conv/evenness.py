@@ -35,6 +35,9 @@ from jaxcnn.kernels.stream.partials import masked_vectors
 
 # The most that a pixel's sum of squares may be, as a multiple of a window's.
 _MOST_CONTRAST = 2.0**13
+# Up to this sum of squares a pixel is of ordinary size, and its errors are as small as those of
+# any layer on values near 1. It may then stand out further, as a digit does from its background.
+_ORDINARY, _MOST_ORDINARY_CONTRAST = 2.0**13, 2.0**32
 # Beside a pixel this loud, a value whose square is too small for float32 is as good as zero.
 _AUDIBLE = 1e-18
 
@@ -96,7 +99,9 @@ def _check(
 ) -> None:
     for sample in loop(extent[0]):
         loudest = _loudest(energy.moved((sample, 0, 0, 0)), reach)
-        floor = loudest * (1 / _MOST_CONTRAST)
+        floor = loudest * where(
+            loudest > _ORDINARY, 1 / _MOST_CONTRAST, 1 / _MOST_ORDINARY_CONTRAST
+        )
         spoilt: Variable[Mask] = Variable(~(loudest < math.inf))
         for depth, row in grid(extent[1:3]):
             for column, mask in masked_vectors(index(extent[3])):
