@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -75,10 +76,17 @@ def linear_model(classes=3):
     return jc.serial(jc.rescale(1 / 255), jc.flatten(), jc.dense(classes))
 
 
+@contextlib.contextmanager
 def start_python(*arguments, **options):
+    """A new process, which is killed on leaving, so that a failing test cannot wait for ever."""
     environment = os.environ | {"PYTHONPATH": str(ROOT)} | options.pop("env", {})
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, **options)
+    options |= {"env": environment, "text": True, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def python(*arguments, **options):

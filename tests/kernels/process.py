@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import signal
 import sys
 
 if __name__ == "__main__" and "one core" in sys.argv:
@@ -60,6 +61,8 @@ def bits(*_):
 
 
 def interrupted():
+    # A shell starts its background jobs with this signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     layer, x = jc.conv(64, 3), normal((16, 64, 64, 64))
     params = {"kernel": normal((3, 3, 64, 64)), "bias": normal(64)}
     # XLA does not wait for a program that has some costly work of its own.

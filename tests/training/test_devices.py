@@ -43,7 +43,6 @@ def in_two_processes(kind, tmp_path):
             processes.append(
                 stack.enter_context(start_python(*command, env={"JAX_PLATFORMS": "cpu"}))
             )
-            stack.callback(processes[-1].kill)
         outputs = [process.communicate(timeout=200)[0] for process in processes]
     assert [process.returncode for process in processes] == [0, 0]
     return outputs
