@@ -1,6 +1,7 @@
 """The kernels on other processors and systems than this one."""
 
 import ctypes
+import dataclasses
 import io
 import os
 import re
@@ -23,6 +24,12 @@ ARM_COMPILER, EMULATOR, NM = "aarch64-linux-gnu-gcc", "qemu-aarch64", "llvm-nm"
 C_LIBRARY = {
     *("calloc", "free", "posix_memalign", "madvise", "memcpy", "memset", "bzero"),
     *("pthread_getspecific", "pthread_setspecific", "sched_yield"),
+}
+TARGETS = {
+    "AVX512": dataclasses.replace(processor.AVX512, features="+avx512bf16"),
+    "AVX2": processor.AVX2,
+    "NEON": processor.NEON,
+    "APPLE_NEON": processor.APPLE_NEON,
 }
 SAMPLE_OR_ALL = pytest.mark.parametrize(
     "everything", [False, pytest.param(True, marks=pytest.mark.thorough)]
@@ -66,9 +73,9 @@ def test_the_cases_reach_every_routine():
 
 @needs(NM)
 @SAMPLE_OR_ALL
-@pytest.mark.parametrize("name", ["AVX2", "NEON", "APPLE_NEON"])
+@pytest.mark.parametrize("name", TARGETS)
 def test_kernels_compile_and_call_only_the_c_library(name, everything, tmp_path):
-    target = getattr(processor, name)
+    target = TARGETS[name]
     with processor.targeting(target):
         objects = write_objects(launches_in(chosen_cases(everything)), target, tmp_path)
     command = [NM, "--undefined-only", "--format=just-symbols", *objects]
