@@ -59,7 +59,8 @@ def measure_table(
         for network, case in cases.items()
     ]
     means = (statistics.geometric_mean(ratios(cases, group, measure)) for group in peers.values())
-    rows.append(["geometric mean", *[""] * len(entrants), *(f"**{_times(m)}**" for m in means)])
+    if peers:
+        rows.append(["geometric mean", *[""] * len(entrants), *(f"**{_times(m)}**" for m in means)])
     return _table(["", *entrants, *(f"against {name}" for name in peers)], rows)
 
 
