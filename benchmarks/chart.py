@@ -12,12 +12,13 @@ from benchmarks.comparisons import COMPARISONS
 
 #: Each bar's label, with the comparison or the whole job that it shows, and the peers.
 BARS = {
-    "Training step\nagainst JAX libraries": ("step", "JAX"),
+    "Training step\nagainst Flax": ("step", "JAX"),
     "Training step\nagainst PyTorch": ("step", "PyTorch"),
     "Training step in bfloat16\nagainst PyTorch": ("bfloat16", "PyTorch"),
     "Inference\nagainst ONNX Runtime and PyTorch": ("infer", "the faster"),
     "Inference on one image\nagainst ONNX Runtime and PyTorch": ("infer-1", "the faster"),
     "Fashion-MNIST to 92%\nagainst PyTorch": ("fashion", "torch"),
+    "Fashion-MNIST to 94%\nagainst PyTorch": ("speedrun", "torch"),
     "A sweep of 8 trials\nagainst PyTorch": ("sweep-small", "torch"),
 }
 
@@ -29,9 +30,14 @@ def find_ratios(results: dict, name: str, peer: str) -> list[float]:
     return report.ratios({name: case}, [peer]) if case else []
 
 
-def draw(results: dict) -> Figure:
-    found = {label: find_ratios(results, *source) for label, source in BARS.items()}
-    found = {label: ratios for label, ratios in found.items() if ratios}
+def draw(runs: list[dict]) -> Figure:
+    """Each bar comes from the last of the runs that has it."""
+    found = {
+        label: ratios
+        for label, source in BARS.items()
+        for results in runs
+        if (ratios := find_ratios(results, *source))
+    }
     if not found:
         raise SystemExit("The results hold none of the headline comparisons.")
     means = [statistics.geometric_mean(ratios) for ratios in found.values()]
@@ -57,10 +63,12 @@ def draw(results: dict) -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
-    parser.add_argument("--results", type=Path, default=Path("out/benchmarks/results.json"))
+    default = [Path("out/benchmarks/results.json")]
+    parser.add_argument("--results", nargs="+", type=Path, default=default)
     parser.add_argument("--out", type=Path, default=Path("docs/images/speed.png"))
     args = parser.parse_args()
-    draw(json.loads(args.results.read_text())["results"]).savefig(args.out, dpi=120)
+    runs = [json.loads(path.read_text())["results"] for path in args.results]
+    draw(runs).savefig(args.out, dpi=120)
 
 
 if __name__ == "__main__":
