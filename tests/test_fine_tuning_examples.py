@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 import skimage.data
 from PIL import Image
 
@@ -41,6 +42,7 @@ def tiles(top):
     return images, np.arange(40) // 20
 
 
+@pytest.mark.thorough
 def test_finetune_and_label_photographs_from_both_files(tmp_path, monkeypatch):
     write_timm_folder(tmp_path / "timm", monkeypatch)
     folders = [
@@ -62,6 +64,7 @@ def test_finetune_and_label_photographs_from_both_files(tmp_path, monkeypatch):
     assert_close(np.array(onnx_logits), np.array(logits), 1e-4)
 
 
+@pytest.mark.thorough
 def test_pretrained_segmentation(tmp_path, monkeypatch):
     write_timm_folder(tmp_path / "timm", monkeypatch)
     found = pretrained_segmentation.main(

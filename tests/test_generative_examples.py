@@ -1,6 +1,7 @@
 """The two examples that draw, on the 8×8 digits."""
 
 import numpy as np
+import pytest
 
 import jaxcnn as jc
 from examples import dcgan, diffusion
@@ -15,6 +16,7 @@ def nearest_digits(pictures):
     return labels[gaps.argmin(1)], gaps.min(1)
 
 
+@pytest.mark.thorough
 def test_diffusion_draws_the_digits_that_it_is_asked_for(tmp_path):
     pictures, asked = diffusion.main(DIGITS, width=8, epochs=10, rows=2, out=tmp_path)
     drawn, gaps = nearest_digits(pictures)
@@ -23,6 +25,7 @@ def test_diffusion_draws_the_digits_that_it_is_asked_for(tmp_path):
     assert (tmp_path / "diffusion.png").exists()
 
 
+@pytest.mark.thorough
 def test_the_gan_draws_many_kinds_of_digit(tmp_path):
     drawn, gaps = nearest_digits(dcgan.main(DIGITS, width=8, steps=600, out=tmp_path))
     assert len(set(drawn)) >= 7

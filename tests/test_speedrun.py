@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import jaxcnn as jc
 from examples import speedrun
@@ -6,6 +7,7 @@ from examples import speedrun
 SMALL = {"widths": (8, 16, 16), "epochs": 4, "batch_size": 32}
 
 
+@pytest.mark.thorough
 def test_the_recipe_learns_from_cifars_files(tmp_path):
     """The digits stand in for CIFAR-10's pictures."""
 

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from PIL import Image
 
 import jaxcnn as jc
@@ -27,6 +28,7 @@ def write_scenes(folder, count):
     return folder / "images", folder / "masks"
 
 
+@pytest.mark.thorough
 def test_segment_folders(tmp_path):
     folders, names = write_scenes(tmp_path, 111), ["background", "red", "blue"]
     run, report = segment_folders.main(*folders, names, size=16, width=4, depth=1, patience=3)

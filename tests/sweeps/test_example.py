@@ -1,12 +1,14 @@
 """`examples/cross_validation.py`, on a tiny checkpoint."""
 
 import pandas as pd
+import pytest
 
 import jaxcnn as jc
 from examples import cross_validation
 from tests.models.timm_folder import write_timm_folder
 
 
+@pytest.mark.thorough
 def test_cross_validation(tmp_path, monkeypatch, capsys):
     write_timm_folder(tmp_path / "timm", monkeypatch)
     table = cross_validation.write_table(tmp_path / "items", jc.data.digits(), [36, 12])

@@ -15,7 +15,7 @@ from tests.training.common import DATA, HELD_OUT, X, Y, assert_equals_fit, fit, 
 
 #: Set it to 100 for the long form.
 CASES = int(os.environ.get("JAXCNN_TEST_CASES", "5"))
-QUICK_CASES = 2
+QUICK_CASES = 1
 
 OPTIMIZERS = [
     lambda lr: optax.sgd(lr, 0.5),

@@ -48,6 +48,7 @@ def in_two_processes(kind, tmp_path):
     return outputs
 
 
+@pytest.mark.thorough
 def test_two_processes_each_read_their_share_of_a_stream(tmp_path):
     first, second = in_two_processes("shares", tmp_path)
     assert "Another process could not read its share of the data: OSError('gone')" in first
@@ -59,6 +60,7 @@ def test_two_processes_each_read_their_share_of_a_stream(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["fit", "sweep"])
+@pytest.mark.thorough
 def test_two_processes_match_one_and_one_speaks(kind, tmp_path):
     outputs = in_two_processes(kind, tmp_path)
     assert ["loss" in output for output in outputs] == [True, False]

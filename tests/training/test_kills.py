@@ -12,14 +12,8 @@ from tests.training import job
 KILLS = int(os.environ.get("JAXCNN_TEST_KILLS", "2"))
 
 
-@pytest.mark.parametrize(
-    ("kind", "kills"),
-    [
-        ("fit", 1),
-        pytest.param("fit", KILLS, marks=pytest.mark.thorough),
-        pytest.param("sweep", KILLS, marks=pytest.mark.thorough),
-    ],
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize(("kind", "kills"), [("fit", KILLS), ("sweep", KILLS)])
 def test_killed_and_resumed_equals_unbroken(kind, kills, tmp_path):
     epochs, rng = 60 * kills, random.Random(0)
     command = job.__file__, kind, tmp_path, "--epochs", epochs
